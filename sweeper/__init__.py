@@ -1,0 +1,1 @@
+"""Hyperparameter sweeps for PyTorch, with a fresh process for every trial."""

@@ -1,0 +1,1 @@
+"""Every way to describe a sweep becomes one `Settings` here."""

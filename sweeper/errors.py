@@ -1,0 +1,31 @@
+"""The errors that reach users."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import optuna
+
+
+class SweeperError(Exception):
+    """The base of every error that Sweeper raises."""
+
+
+class ConfigError(SweeperError):
+    """The settings are wrong, the study is in use, or the objective cannot be loaded or sent."""
+
+
+class SweepFailed(SweeperError):
+    """No trial completed, or the sweep gave up. `study` holds whatever it did."""
+
+    def __init__(self, message: str, study: optuna.Study) -> None:
+        super().__init__(message)
+        self.study = study
+
+    def __reduce__(self) -> tuple[type[SweepFailed], tuple[str, optuna.Study]]:
+        return type(self), (str(self), self.study)
+
+
+class StorageError(SweeperError):
+    """The disk or the database takes no more writes. The sweep can go on once it does."""

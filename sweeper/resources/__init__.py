@@ -1,0 +1,1 @@
+"""GPUs, and what is known to fit in memory."""

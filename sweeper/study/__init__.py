@@ -1,0 +1,1 @@
+"""What is stored: the study folder, the Optuna storage and the trials' records."""

@@ -1,0 +1,151 @@
+"""What Sweeper stores with each Optuna trial. This is a stored format: see docs/study-folder.md."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any, Literal
+
+from optuna.trial import FrozenTrial, TrialState
+from pydantic import BaseModel, ConfigDict
+
+from sweeper.errors import ConfigError
+
+RECORD_KEY = "sweeper"
+RECORD_VERSION = 1
+
+
+class Outcome(str, Enum):
+    COMPLETE = "complete"
+    PRUNED = "pruned"
+    ERROR = "error"
+    CRASH = "crash"
+    DEVICE_FAULT = "device_fault"
+    STALLED = "stalled"
+    GPU_OOM = "gpu_oom"
+    HOST_OOM = "host_oom"
+    DIVERGED = "diverged"
+    TIMEOUT = "timeout"
+    SKIPPED = "skipped"
+    RUNNING = "running"
+    INTERRUPTED = "interrupted"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def has_ended(self) -> bool:
+        return self not in (Outcome.RUNNING, Outcome.INTERRUPTED)
+
+    @property
+    def is_out_of_memory(self) -> bool:
+        return self in (Outcome.GPU_OOM, Outcome.HOST_OOM)
+
+    @property
+    def is_fault(self) -> bool:
+        """Whether it failed for a reason that says nothing about its parameters."""
+        return self in (Outcome.ERROR, Outcome.CRASH, Outcome.DEVICE_FAULT, Outcome.STALLED)
+
+    @property
+    def blames_parameters(self) -> bool:
+        """Whether the sampler should keep away from its parameters."""
+        return self.is_out_of_memory or self in (Outcome.DIVERGED, Outcome.TIMEOUT, Outcome.SKIPPED)
+
+    @property
+    def is_failure(self) -> bool:
+        """Whether it was trained and went wrong, in whatever way."""
+        return (self.is_fault or self.blames_parameters) and self is not Outcome.SKIPPED
+
+    @property
+    def state(self) -> TrialState:
+        if not self.has_ended:
+            return TrialState.RUNNING
+        if self is Outcome.COMPLETE:
+            return TrialState.COMPLETE
+        # Samplers learn nothing from FAIL, so what the parameters caused is told as PRUNED.
+        return TrialState.FAIL if self.is_fault else TrialState.PRUNED
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Ladder(_Stored):
+    """One way to use less memory, and how far down it a trial is."""
+
+    name: str
+    kind: Literal["micro_batch", "fallback"]
+    options: tuple[Any, ...]
+    position: int = 0
+
+    @property
+    def value(self) -> Any:
+        return self.options[self.position]
+
+    @property
+    def at_bottom(self) -> bool:
+        return self.position == len(self.options) - 1
+
+
+Rung = tuple[Ladder, ...]
+"""A trial's place on all its ladders, in the order in which the objective asked for them."""
+
+
+class Misfit(_Stored):
+    """A rung on which the trial ran out of memory."""
+
+    rung: Rung
+    on_gpu: bool
+    capacity: int | None
+    """The bytes that it was allowed, where known."""
+
+
+class Record(_Stored):
+    version: int = RECORD_VERSION
+    owner: str
+    """The id of the study folder that started the trial."""
+    seed: int
+    outcome: Outcome = Outcome.RUNNING
+    values: tuple[float, ...] | None = None
+    reason: str | None = None
+    cause: str | None = None
+    """The reason without its particulars. Failures that share it are shown as one."""
+    traceback: str | None = None
+    attempts: int = 0
+    retries: int = 0
+    losses: int = 0
+    """How many attempts lost their keeper or their machine."""
+    continuations: int = 0
+    """How often it ran out of memory and went on from a checkpoint."""
+    furthest_step: int | None = None
+    rung: Rung = ()
+    misfits: tuple[Misfit, ...] = ()
+    source: str | None = None
+    """A hash of the objective's source, as the latest attempt ran it."""
+    replaces: int | None = None
+    """The failed trial whose place in the budget this one took."""
+    derived: dict[str, Any] = {}
+    """Parameters whose real value is computed from the one that the sampler drew."""
+    gpus: tuple[str, ...] = ()
+    gpu_capacity: int | None = None
+    """The whole memory of the smallest of those GPUs."""
+    peak_host_memory: int | None = None
+    peak_gpu_memory: int | None = None
+
+    def but(self, **changes: Any) -> Record:
+        return self.model_copy(update=changes)
+
+    def to_stored(self) -> dict[str, Any]:
+        return {"version": self.version, **self.model_dump(mode="json", exclude_defaults=True)}
+
+
+def record_of(trial: FrozenTrial) -> Record | None:
+    """The trial's record, or None for a trial that Sweeper did not start."""
+    stored = trial.system_attrs.get(RECORD_KEY)
+    if stored is None:
+        return None
+    if stored["version"] > RECORD_VERSION:
+        raise ConfigError(
+            f"trial {trial.number} was stored by a newer Sweeper (record version "
+            f"{stored['version']}; this one reads up to {RECORD_VERSION}): upgrade Sweeper"
+        )
+    return Record.model_validate(stored)

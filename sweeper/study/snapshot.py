@@ -1,0 +1,99 @@
+"""A study as plain values, for whatever shows it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from sweeper.study.layout import StudyFolder, TrialFolder
+from sweeper.study.record import Outcome, Record, record_of
+
+State = Literal["running", "interrupted", "stopped", "failed", "finished"]
+
+_PLAIN_OUTCOMES = {
+    TrialState.COMPLETE: Outcome.COMPLETE,
+    TrialState.PRUNED: Outcome.PRUNED,
+    TrialState.FAIL: Outcome.ERROR,
+    TrialState.RUNNING: Outcome.RUNNING,
+}
+
+
+@dataclass(frozen=True)
+class TrialSnapshot:
+    number: int
+    outcome: Outcome
+    values: tuple[float, ...] | None
+    """None unless the outcome is `complete`."""
+    params: Mapping[str, Any]
+    """As the objective saw them."""
+    user_attrs: Mapping[str, Any]
+    feasible: bool
+    """False if it broke one of the user's constraints, so that it cannot be the best."""
+    last_step: int | None
+    last_report: float | None
+    started: datetime | None
+    ended: datetime | None
+    record: Record
+    """For a trial that Sweeper did not start, a blank one."""
+    folder: TrialFolder | None
+    """None for a trial that another folder, or plain Optuna, started in a shared study."""
+
+
+@dataclass(frozen=True)
+class StudySnapshot:
+    name: str
+    folder: StudyFolder
+    state: State
+    n_trials: int | None
+    spent: int
+    """How many ended trials count against `n_trials`."""
+    directions: tuple[Literal["minimize", "maximize"], ...]
+    trials: tuple[TrialSnapshot, ...]
+    """All but those still waiting in Optuna's queue, by number."""
+    settings: Mapping[str, Any]
+    """Keyed as in a config, with durations in seconds and sizes in bytes."""
+    study: optuna.Study
+
+
+def snapshot_trial(
+    trial: FrozenTrial, folder: StudyFolder, owner: str, *, owner_alive: bool = True
+) -> TrialSnapshot:
+    record = record_of(trial) or Record(owner="", seed=0)
+    own = record.owner == owner
+    outcome = record.outcome
+    if outcome.state != trial.state:
+        outcome = _PLAIN_OUTCOMES[trial.state]
+    if outcome is Outcome.RUNNING and own and not owner_alive:
+        outcome = Outcome.INTERRUPTED
+    step = trial.last_step
+    return TrialSnapshot(
+        number=trial.number,
+        outcome=outcome,
+        values=tuple(trial.values) if outcome is Outcome.COMPLETE else None,
+        params={**trial.params, **record.derived},
+        user_attrs=trial.user_attrs,
+        feasible=all(value <= 0 for value in trial.constraints.values()),
+        last_step=step,
+        last_report=None if step is None else trial.intermediate_values[step],
+        started=trial.datetime_start,
+        ended=trial.datetime_complete,
+        record=record,
+        folder=folder.trial(trial.number) if own else None,
+    )
+
+
+def count_spent(trials: tuple[TrialSnapshot, ...]) -> int:
+    """How many of a folder's ended trials count against its budget."""
+    own = [trial for trial in trials if trial.folder]
+    replaced = {trial.record.replaces for trial in own}
+    return sum(
+        trial.outcome.has_ended
+        and trial.outcome is not Outcome.SKIPPED
+        and trial.number not in replaced
+        for trial in own
+    )

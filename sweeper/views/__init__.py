@@ -1,0 +1,1 @@
+"""Views listen to a sweep and show or export it. They decide nothing."""

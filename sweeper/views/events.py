@@ -1,0 +1,95 @@
+"""What views are told. Each event comes after whatever it tells of has been stored."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from sweeper.study.metrics import Measurement
+from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
+
+
+@dataclass(frozen=True)
+class SweepBegan:
+    """Always first. `study` holds the trials of earlier runs."""
+
+    study: StudySnapshot
+
+
+@dataclass(frozen=True)
+class AttemptBegan:
+    trial: TrialSnapshot
+
+
+@dataclass(frozen=True)
+class ParamsDrawn:
+    """`params` is all that the running trial has drawn so far."""
+
+    number: int
+    params: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Measured:
+    number: int
+    measurement: Measurement
+
+
+@dataclass(frozen=True)
+class MemoryUsed:
+    """The host memory of a running trial's process tree, about once a second."""
+
+    number: int
+    size: int
+
+
+@dataclass(frozen=True)
+class AttemptEnded:
+    """The trial has not ended: it starts again in this run, or was interrupted."""
+
+    trial: TrialSnapshot
+    why: str
+
+
+@dataclass(frozen=True)
+class TrialEnded:
+    """Once for each trial. A skipped trial may have had no `AttemptBegan`."""
+
+    trial: TrialSnapshot
+    spent: int
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that the user should know. Only a warning is shown under `quiet`."""
+
+    text: str
+    warning: bool = True
+
+
+@dataclass(frozen=True)
+class SweepEnded:
+    """Last. It does not come if the storage was lost; `View.close` always does."""
+
+    study: StudySnapshot
+
+
+Event = (
+    SweepBegan
+    | AttemptBegan
+    | ParamsDrawn
+    | Measured
+    | MemoryUsed
+    | AttemptEnded
+    | TrialEnded
+    | Notice
+    | SweepEnded
+)
+
+
+class View(Protocol):
+    def show(self, event: Event) -> None:
+        """Called in the coordinator's loop, so it must return at once."""
+
+    def close(self) -> None: ...

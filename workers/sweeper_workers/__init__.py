@@ -1,0 +1,1 @@
+"""All that runs in the template, a keeper or a trial. Private to Sweeper."""

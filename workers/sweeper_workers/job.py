@@ -1,0 +1,87 @@
+"""What every process of a sweep is told once: what to run, and how."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from sweeper_workers.wire import Message
+
+
+class Reference(Message):
+    """An objective that each trial imports."""
+
+    module: str
+    attribute: str
+    file: str | None = None
+
+
+class Parcel(Message):
+    """An objective that each trial unpickles from a file."""
+
+    path: str
+
+
+class Metric(Message):
+    """Where a command's result is to be found."""
+
+    name: str
+    pattern: str | None = None
+    step: str | None = None
+    reduce: Literal["last", "best"] = "last"
+    file: str | None = None
+
+
+class Command(Message):
+    """A program that each trial runs, with placeholders in its arguments."""
+
+    arguments: tuple[str, ...]
+    metrics: tuple[Metric, ...]
+    fallbacks: dict[str, tuple[Any, ...]] = {}
+    micro_batch_of: str | int | None = None
+
+
+class Limits(Message):
+    timeout: float | None = None
+    stall: float | None = None
+    memory: int | None = None
+    grace: float = 10.0
+
+
+class Switches(Message):
+    """Process-wide settings that the user's script made before it started the sweep."""
+
+    log_levels: dict[str, int] = {}
+    log_format: str | None = None
+    torch: dict[str, Any] = {}
+
+
+class Endpoint(Message):
+    """How to reach the coordinator. Over TCP, the keys are CURVE's, in Z85."""
+
+    address: str
+    server_key: str | None = None
+    public_key: str | None = None
+    secret_key: str | None = None
+
+
+class Job(Message):
+    objective: Reference | Parcel | Command
+    objective_args: dict[str, Any] = {}
+    endpoint: Endpoint
+    cwd: str
+    sys_path: tuple[str, ...]
+    argv: tuple[str, ...]
+    env: dict[str, str] = {}
+    """What trials get on top of the environment that their launcher has."""
+    switches: Switches = Switches()
+    limits: Limits = Limits()
+    ranks: int = 1
+    fork: bool = True
+    own_packages: tuple[str, ...] = ()
+    """The user's code, even if it is installed like a library."""
+    clues: tuple[str, ...] = ()
+    """Texts for which a keeper searches a log that is too long to send whole."""
+    foreground: bool = False
+    """Trials keep the terminal's streams."""
+    debug: bool = False
+    """An exception opens the debugger."""

@@ -1,0 +1,113 @@
+"""How messages become bytes: JSON, `[type name, fields]`, validated on arrival."""
+
+from __future__ import annotations
+
+import json
+import select
+import socket
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+MAX_MESSAGE_SIZE = 16 * 2**20
+"""The most that a trial may send at once."""
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+    types: ClassVar[dict[str, type[Message]]] = {}
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        Message.types[cls.__name__] = cls
+
+
+M = TypeVar("M", bound=Message)
+
+
+def encode(message: Message) -> bytes:
+    # Unlike pydantic's, the standard encoder carries NaN, infinities and undecodable file names.
+    return json.dumps([type(message).__name__, message.model_dump()]).encode()
+
+
+def decode(data: bytes, expected: type[M]) -> M:
+    """Raises ValueError for anything but a well-formed message of the expected kind."""
+    try:
+        name, fields = json.loads(data)
+        message = Message.types[name].model_validate(fields)
+    except (TypeError, KeyError, RecursionError) as error:
+        raise ValueError(f"not a message: {error!r}") from None
+    if not isinstance(message, expected):
+        raise ValueError(f"unexpected message {name}")
+    return message
+
+
+class Channel:
+    """A line for each message, over a socket between a process and the one that started it.
+
+    It is also a lifeline: however one side dies, the other finds it `closed`.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self.closed = False
+        self.descriptors: deque[int] = deque()
+        self._partial = b""
+        self._messages: deque[Message] = deque()
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+        """A dead peer is no error here: it shows on the next read."""
+        data = encode(message) + b"\n"
+        try:
+            if descriptors:
+                data = data[socket.send_fds(self.socket, [data], descriptors) :]
+            self.socket.sendall(data)
+        except OSError:
+            pass
+
+    def offer(self, message: Message) -> None:
+        """Send a small message only if the peer is keeping up."""
+        if select.select([], [self.socket], [], 0)[1]:
+            self.send(message)
+
+    def take(self) -> list[Message]:
+        """The messages that have arrived. Never blocks."""
+        self.socket.setblocking(False)
+        try:
+            while not self.closed:
+                self._read()
+        except BlockingIOError:
+            pass
+        finally:
+            self.socket.setblocking(True)
+        messages = list(self._messages)
+        self._messages.clear()
+        return messages
+
+    def receive(self) -> Message | None:
+        """Wait for the next message. None if the peer is gone."""
+        while not self._messages and not self.closed:
+            self._read()
+        return self._messages.popleft() if self._messages else None
+
+    def close(self) -> None:
+        self.closed = True
+        self.socket.close()
+
+    def _read(self) -> None:
+        try:
+            if hasattr(socket, "recv_fds"):
+                data, descriptors, _, _ = socket.recv_fds(self.socket, 2**16, 16)
+                self.descriptors.extend(descriptors)
+            else:
+                data = self.socket.recv(2**16)
+            *lines, self._partial = (self._partial + data).split(b"\n")
+            self._messages.extend(decode(line, Message) for line in lines)
+        except (ConnectionError, ValueError):
+            data = b""
+        self.closed = not data
