@@ -1,0 +1,102 @@
+"""A command as the objective: its arguments, its metric, and what they show of it."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from pathlib import PurePath
+
+from sweeper.config import readers
+from sweeper.config.mistakes import Invalid, Mistakes
+from sweeper_workers.job import Metric
+from sweeper_workers.placeholders import names_in
+
+TRIAL_PLACEHOLDERS = ("trial_dir", "trial_number", "seed")
+BATCH_PLACEHOLDERS = ("micro_batch", "grad_accum")
+
+_OPERATOR = re.compile(r"\|[|&]?|&&?|;|<|[12&]?>>?(&[12]|/\S+)?")
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+_CONTINUATION = re.compile(r"(?<=\s)\\\s")
+_PROCESSES = re.compile(r"--nproc(?:[-_]per[-_]node)?[= ]([1-9]\d{0,5})")
+
+
+def read_command(value: object) -> tuple[str, ...]:
+    arguments = _split(value) if isinstance(value, str) else readers.several(_argument)(value)
+    if not arguments or not arguments[0]:
+        raise Invalid("is empty; write the program and its arguments, as in `python train.py`")
+    if operator := next(filter(_OPERATOR.fullmatch, arguments), None):
+        raise Invalid(
+            f"`{operator}` needs a shell, and commands run without one; put the line in a script"
+            " and run that (a trial's output is saved in any case)"
+        )
+    if assignment := _ASSIGNMENT.match(arguments[0]):
+        raise Invalid(f"`{assignment[0]}...` needs a shell; set the variable under `env`")
+    return arguments
+
+
+def _split(line: str) -> tuple[str, ...]:
+    try:
+        # YAML has often folded a continued line's newline into a space already.
+        return tuple(shlex.split(_CONTINUATION.sub("", readers.text(line))))
+    except ValueError as error:
+        raise Invalid(f"cannot be split ({str(error).lower()}); mend it, or write a list") from None
+
+
+def _argument(value: object) -> str:
+    if isinstance(value, Mapping) and list(value.values()) == [None]:
+        # To YAML, an unquoted {lr} is a mapping.
+        return f"{{{next(iter(value))}}}"
+    return readers.text(value)
+
+
+def _pattern(value: object) -> str:
+    try:
+        groups = re.compile(pattern := readers.text(value)).groups
+    except (re.error, OverflowError, RecursionError) as error:
+        raise Invalid(f"is not a regular expression: {error}") from None
+    if groups != 1:
+        raise Invalid(f"must have one group, around the number, as in 'loss (\\S+)' (has {groups})")
+    return pattern
+
+
+_METRIC_KEYS: dict[str, readers.Reader[str]] = {
+    "name": readers.label,
+    "pattern": _pattern,
+    "step": readers.label,
+    "reduce": readers.word("last", "best"),
+    "file": readers.label,
+}
+
+
+def read_metric(value: object) -> Metric:
+    if isinstance(value, Metric):
+        return value
+    mistakes = Mistakes()
+    hints = {"goal": "set `direction` at the top level", "regex": "use `pattern`"}
+    given = readers.fields(
+        readers.named(value), _METRIC_KEYS, mistakes, required=("name",), hints=hints
+    )
+    mistakes.raise_if_any()
+    return Metric(**given)
+
+
+def read_micro_batch_of(value: object) -> str | int:
+    if isinstance(value, str) and not value.strip().isdecimal():
+        return readers.label(value)
+    return readers.whole(1)(value)
+
+
+def placeholders_of(arguments: Sequence[str]) -> set[str]:
+    return {name for argument in arguments for name in names_in(argument)}
+
+
+def torchrun_ranks(arguments: Sequence[str]) -> int | None:
+    """How many processes torchrun starts, where it is given a number. None for other commands."""
+    modules = {("-m", "torch.distributed.run"), ("-m", "torch.distributed.launch")}
+    pairs = list(pairwise(arguments))
+    if modules.isdisjoint(pairs) and "torchrun" not in (PurePath(each).name for each in arguments):
+        return None
+    options = (*arguments, *map(" ".join, pairs))
+    return next((int(match[1]) for match in map(_PROCESSES.fullmatch, options) if match), 1)

@@ -1,0 +1,212 @@
+"""Reads YAML or JSON into plain values, and remembers the line of each."""
+
+from __future__ import annotations
+
+import codecs
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.reader import ReaderError
+
+from sweeper.config.mistakes import Invalid, KeyPath, Mistake, Mistakes
+from sweeper.config.readers import MAX_DEPTH
+
+MAX_FILE_SIZE = 2**20
+MAX_VALUES = 50_000
+MAX_CHARACTERS = 10_000_000
+
+_TAG = "tag:yaml.org,2002:"
+_TEXT_TAGS = ("str", "timestamp", "value", "merge", "yaml")
+_VERBATIM = ("name", "dir", "env", "command")
+"""Settings that hold only text, where `1.10` and `007` must stay as they were written."""
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+@dataclass
+class Document:
+    values: Any = None
+    lines: dict[KeyPath, int] = field(default_factory=dict)
+    duplicates: Mistakes = field(default_factory=Mistakes)
+    """Keys that appear twice. `values` has the last of each."""
+
+    def line_of(self, path: KeyPath) -> int | None:
+        """The line of the key, or of the nearest one around it."""
+        while path and path not in self.lines:
+            path = path[:-1]
+        return self.lines.get(path)
+
+
+def read_document(path: Path) -> Document:
+    """A file that holds a mapping."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_SIZE + 1)
+    except FileNotFoundError:
+        raise Invalid("no such file; check the path") from None
+    except OSError as error:
+        raise Invalid(f"cannot be read ({error.strerror}); give the path of a YAML file") from None
+    if len(content) > MAX_FILE_SIZE:
+        raise Invalid("is larger than 1 MiB, the limit for a config; is this the right file?")
+    document = parse(_decode(content))
+    if not document.values:
+        raise Invalid("is empty; begin with a line such as `objective: train.py:objective`")
+    if not isinstance(document.values, dict):
+        raise _at(1, "must hold `key: value` lines, such as `objective: train.py:objective`")
+    return document
+
+
+def parse(text: str, path: KeyPath = ()) -> Document:
+    """`path` says which setting the text is the value of, if it is not a whole config."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Composer = _BoundedComposer
+    builder = _Builder(yaml)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            roots = [root for root in yaml.compose_all(text) if root.value != ""]
+            if len(roots) > 1:
+                raise _at(_line(roots[1]), "a second document begins here; remove the `---`")
+            if roots:
+                builder.document.values = builder.build(roots[0], path)
+    except MarkedYAMLError as error:
+        raise _syntax_mistake(error, text) from None
+    except ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise _at(line, f"holds the control character U+{error.character:04X}; remove it") from None
+    except RecursionError:
+        raise Invalid(f"is nested more than {MAX_DEPTH} deep, the limit for a config") from None
+    except (AssertionError, ValueError, OverflowError) as error:
+        # The parser lets these out for an unknown %YAML version or an impossible escape.
+        raise Invalid(f"is not valid YAML: {error}") from None
+    return builder.document
+
+
+def _decode(content: bytes) -> str:
+    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), None)
+    if encoding is None and b"\0" in content[:2]:
+        encoding = "utf-16-le" if content[0] else "utf-16-be"
+    try:
+        text = content.decode(encoding or "utf-8")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise _at(line, "is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _syntax_mistake(error: MarkedYAMLError, text: str) -> Invalid:
+    mark = error.problem_mark or error.context_mark
+    source = text.split("\n")[mark.line :][:1] or [""]
+    if "\t" in source[0]:
+        fix = "use spaces in place of tabs"
+    elif error.context_mark and error.context_mark.line < mark.line:
+        fix = f"check the indentation, colons and brackets from line {error.context_mark.line + 1}"
+    else:
+        fix = "check the indentation, and quote text that holds `: `, brackets or braces"
+    return _at(mark.line + 1, f"is not valid YAML: {error.problem}; {fix}")
+
+
+def _at(line: int, message: str) -> Invalid:
+    return Invalid(Mistake((), message, line))
+
+
+def _line(node: Node) -> int:
+    return int(node.start_mark.line) + 1
+
+
+def _too_large() -> Invalid:
+    return Invalid(
+        f"holds more than {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters with its aliases"
+        " written out, the limit for a config; keep data in a file of its own"
+    )
+
+
+class _BoundedComposer(Composer):
+    """Parsing is slow, so a file with too many values is refused before its end."""
+
+    count = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.count += 1
+        if self.count > 2 * MAX_VALUES:  # Keys are nodes too.
+            raise _too_large()
+        return super().compose_node(parent, index)
+
+
+class _Builder:
+    """Turns nodes into values. An alias becomes a copy, and counts against the limits."""
+
+    def __init__(self, yaml: YAML) -> None:
+        self.document = Document()
+        self._yaml = yaml
+        self._values = 0
+        self._characters = 0
+
+    def build(self, node: Node, path: KeyPath) -> Any:
+        self._count(node, len(path))
+        tag = str(node.tag).removeprefix(_TAG)
+        if isinstance(node, MappingNode) and tag == "map":
+            values = {}
+            for name, (key, value) in self._entries(node, path, len(path)).items():
+                self.document.lines[(*path, name)] = _line(key)
+                values[name] = self.build(value, (*path, name))
+            return values
+        if isinstance(node, SequenceNode) and tag in ("seq", "python/tuple"):
+            for index, item in enumerate(node.value):
+                self.document.lines[(*path, index)] = _line(item)
+            return [self.build(item, (*path, index)) for index, item in enumerate(node.value)]
+        if isinstance(node, ScalarNode) and tag in ("null", "bool", "int", "float", *_TEXT_TAGS):
+            verbatim = bool(path) and path[0] in _VERBATIM and tag != "null"
+            if not verbatim and tag not in _TEXT_TAGS:
+                with suppress(ValueError, KeyError, IndexError):
+                    return self._yaml.constructor.construct_object(node)
+            return _text(node)
+        raise _at(_line(node), f"the tag `{tag}` is not supported; write a plain value")
+
+    def _entries(self, node: Node, path: KeyPath, depth: int) -> dict[str, tuple[Node, Node]]:
+        """A mapping's own keys, over those that it merges in."""
+        if not isinstance(node, MappingNode):
+            raise _at(_line(node), "`<<` merges only mappings; give it an alias of one")
+        merged: dict[str, tuple[Node, Node]] = {}
+        own: dict[str, tuple[Node, Node]] = {}
+        for key, value in node.value:
+            if not isinstance(key, ScalarNode):
+                raise _at(_line(key), "a key must be a name; quote text that begins with a brace")
+            if key.tag == f"{_TAG}merge":
+                for source in value.value if isinstance(value, SequenceNode) else [value]:
+                    self._count(source, depth)
+                    merged = self._entries(source, path, depth + 1) | merged
+                continue
+            self._characters += len(name := _text(key))
+            if name in own:
+                message = f"is already set on line {_line(own[name][0])}; keep one of the two"
+                self.document.duplicates.append(Mistake((*path, name), message, _line(key)))
+            own[name] = key, value
+        return merged | own
+
+    def _count(self, node: Node, depth: int) -> None:
+        self._values += 1
+        self._characters += len(node.value)
+        if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
+            raise _too_large()
+        if depth > MAX_DEPTH:
+            message = f"is nested more than {MAX_DEPTH} deep, the limit; does an alias hold itself?"
+            raise _at(_line(node), message)
+
+
+def _text(node: ScalarNode) -> str:
+    # JSON escapes a rare character as two surrogates, which the parser leaves apart.
+    return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -1,0 +1,238 @@
+"""Readers take a value as a person wrote it, and return it normalised or raise `Invalid`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from decimal import Decimal
+from typing import Any, TypeVar
+
+from sweeper.config.mistakes import Invalid, Mistakes, shown, suggestion
+
+T = TypeVar("T")
+Reader = Callable[[Any], T]
+
+MAX_DEPTH = 50
+MAX_WHOLE = 2**53
+"""Optuna keeps every number as a float, which is exact up to here."""
+
+_AMOUNT = r"(\d[\d_]*(?:\.\d*)?|\.\d+)"
+_DURATION_PART = re.compile(rf"{_AMOUNT}\s*([a-z]+)\s*")
+_SECONDS = {
+    spelling: seconds
+    for seconds, spellings in {
+        0.001: "ms",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+    }.items()
+    for spelling in spellings.split()
+}
+_SIZE = re.compile(rf"{_AMOUNT}\s*(?:([kmgt])(i?)b?|b)")
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def expected(what: str, value: object) -> Invalid:
+    return Invalid(f"must be {what} (got {shown(value)})")
+
+
+def is_word(value: object, *words: str) -> bool:
+    return isinstance(value, str) and value.strip().lower() in words
+
+
+def text(value: object) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise expected("text", value)
+    if "\0" in str(value):
+        raise Invalid("must not contain a NUL character")
+    return str(value)
+
+
+def label(value: object) -> str:
+    """Text that is not empty."""
+    if not (result := text(value).strip()):
+        raise Invalid("must not be empty")
+    return result
+
+
+def boolean(value: object) -> bool:
+    if isinstance(value, int) and value in (0, 1):
+        return bool(value)
+    if is_word(value, *_TRUTHS):
+        return _TRUTHS[str(value).strip().lower()]
+    raise expected("true or false", value)
+
+
+def number(value: object) -> int | float:
+    """A finite number, which stays an integer if it was written as one."""
+    if isinstance(value, str | numbers.Real | Decimal) and not isinstance(value, bool):
+        with suppress(ValueError, OverflowError):
+            if math.isfinite(float(value)):
+                with suppress(ValueError):
+                    return int(str(value))
+                return float(value)
+    raise expected("a finite number, such as 3, 0.5 or 1e-5", value)
+
+
+def real(low: float = -math.inf, high: float = math.inf) -> Reader[float]:
+    def read(value: object) -> float:
+        if not low <= (result := float(number(value))) <= high:
+            raise expected(f"a number from {low:g} to {high:g}", value)
+        return result
+
+    return read
+
+
+def whole(low: int = 0, high: int = MAX_WHOLE) -> Reader[int]:
+    def read(value: object) -> int:
+        with suppress(Invalid):
+            if low <= (result := number(value)) <= high and result == int(result):
+                return int(result)
+        bounds = f"of {low} or more" if high == MAX_WHOLE else f"from {low} to {high}"
+        raise expected(f"a whole number {bounds}", value)
+
+    return read
+
+
+def duration(value: object) -> float:
+    """In seconds."""
+    with suppress(Invalid, KeyError, ValueError):
+        amount = value.total_seconds() if isinstance(value, timedelta) else value
+        if (written := _short_text(value)) and not _DURATION_PART.sub("", written):
+            parts = _DURATION_PART.findall(written)
+            amount = sum(float(count) * _SECONDS[unit] for count, unit in parts)
+        if (seconds := number(amount)) >= 0:
+            return float(seconds)
+    raise expected("seconds, or a duration such as 90s, 30m, 1h30m or 2d", value)
+
+
+def size(value: object) -> int:
+    """In bytes."""
+    with suppress(Invalid, ValueError):
+        amount = value
+        if match := _SIZE.fullmatch(_short_text(value)):
+            count, prefix, binary = match.groups()
+            power = " kmgt".index(prefix or " ")
+            amount = int(Decimal(str(float(count))) * (1024 if binary else 1000) ** power)
+        return whole(1)(amount)
+    raise expected("bytes, or a size such as 500MB or 8GiB", value)
+
+
+def _short_text(value: object) -> str:
+    return value.strip().lower() if isinstance(value, str) and len(value) < 100 else ""
+
+
+def word(*words: str, aliases: Mapping[str, str] = {}) -> Reader[str]:
+    """One of the words, in any case."""
+
+    def read(value: object) -> str:
+        if not isinstance(value, str):
+            raise expected(f"one of {', '.join(words)}", value)
+        lowercase = value.strip().lower()
+        if (result := aliases.get(lowercase, lowercase)) not in words:
+            raise Invalid(f"unknown value {shown(value)}; {suggestion(lowercase, words)}")
+        return result
+
+    return read
+
+
+def either(keyword: str, reader: Reader[T]) -> Reader[T | str]:
+    """The keyword, or else what the reader takes."""
+
+    def read(value: object) -> T | str:
+        if is_word(value, keyword):
+            return keyword
+        try:
+            return reader(value)
+        except Invalid as invalid:
+            path, message, _ = invalid.mistakes[0]
+            if path:
+                raise
+            raise Invalid(message.replace("must be", f"must be `{keyword}` or", 1)) from None
+
+    return read
+
+
+def several(reader: Reader[T]) -> Reader[tuple[T, ...]]:
+    """A list, or one item by itself."""
+
+    def read(value: object) -> tuple[T, ...]:
+        if not isinstance(value, list | tuple | range):
+            return (reader(value),)
+        mistakes, items = Mistakes(), []
+        for index, item in enumerate(value):
+            with mistakes.under(index):
+                items.append(reader(item))
+        mistakes.raise_if_any()
+        return tuple(items)
+
+    return read
+
+
+def mapping(reader: Reader[T]) -> Reader[dict[str, T]]:
+    """Names of the user's choosing, each with a value that the reader takes."""
+
+    def read(value: object) -> dict[str, T]:
+        if not isinstance(value, Mapping):
+            raise Invalid("must be a mapping, such as {name: value}")
+        mistakes, entries = Mistakes(), {}
+        for name, entry in value.items():
+            with mistakes.under(str(name)):
+                if not isinstance(name, str) or not name:
+                    raise Invalid(f"a name must be text that is not empty (got {shown(name)})")
+                entries[name] = reader(entry)
+        mistakes.raise_if_any()
+        return entries
+
+    return read
+
+
+def fields(
+    value: Mapping[Any, Any],
+    readers: Mapping[str, Reader[Any]],
+    mistakes: Mistakes,
+    *,
+    required: tuple[str, ...] = (),
+    hints: Mapping[str, str] = {},
+) -> dict[str, Any]:
+    """The known keys that could be read. A null counts as left out."""
+    result = {}
+    for key, entry in value.items():
+        with mistakes.under(str(key)):
+            if key not in readers:
+                raise Invalid(f"unknown key; {hints.get(key) or suggestion(str(key), readers)}")
+            if entry is not None:
+                result[key] = readers[key](entry)
+    for key in required:
+        if value.get(key) is None:
+            mistakes.add((), f"`{key}` is missing; add it")
+    return result
+
+
+def named(value: object) -> Mapping[Any, Any]:
+    """A bare name is short for `{name: ...}`."""
+    return value if isinstance(value, Mapping) else {"name": value}
+
+
+def data(value: Any, depth: int = 0) -> Any:
+    """A value that comes back from JSON as it went in."""
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        value = value.tolist()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if depth < MAX_DEPTH and isinstance(value, list | tuple):
+        return [data(item, depth + 1) for item in value]
+    if depth < MAX_DEPTH and isinstance(value, Mapping) and all(type(k) is str for k in value):
+        return {key: data(item, depth + 1) for key, item in value.items()}
+    raise Invalid(
+        f"{shown(value)} cannot be stored; use numbers, text, true, false, null, and lists or"
+        " mappings of them, and look other objects up by name in the objective"
+    )
