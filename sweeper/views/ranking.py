@@ -17,6 +17,9 @@ class Leaders:
         self._signs = [-1 if direction == "maximize" else 1 for direction in directions]
         self._front: list[tuple[Losses, TrialSnapshot]] = []
 
+    def __contains__(self, number: int) -> bool:
+        return any(trial.number == number for _, trial in reversed(self._front))
+
     @property
     def has_one_objective(self) -> bool:
         return len(self._signs) == 1

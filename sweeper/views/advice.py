@@ -1,0 +1,81 @@
+"""What the results suggest for the next sweep. Pure functions, each yielding sentences."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from optuna.distributions import BaseDistribution, FloatDistribution, IntDistribution
+
+from sweeper.study.record import Outcome
+from sweeper.study.snapshot import TrialSnapshot
+from sweeper.views.text import one_line, show_size, show_value
+
+_Range = FloatDistribution | IntDistribution
+_ENOUGH_TRIALS = 5
+_EDGE = 0.05
+_CUDA_CONTEXT = 512 * 2**20
+_HEADROOM = 1.1
+
+
+def on_ranges(
+    best: TrialSnapshot, distributions: Mapping[str, BaseDistribution], tried: int
+) -> Iterator[str]:
+    if tried < _ENOUGH_TRIALS:
+        return
+    for name, space in distributions.items():
+        if name in best.record.derived or not isinstance(space, _Range):
+            continue
+        value = best.params[name]
+        # Of only two or three values, the best is at an edge more often than not.
+        has_middle = space.high - space.low > 2.5 * (space.step or 0)
+        if not has_middle or not space.low <= value <= space.high:
+            continue
+        scale = math.log if space.log else float
+        place = (scale(value) - scale(space.low)) / (scale(space.high) - scale(space.low))
+        if min(place, 1 - place) <= _EDGE:
+            edge, way = ("lower", "lower") if place < 0.5 else ("upper", "higher")
+            yield (
+                f"The best {one_line(name)}, {show_value(value)}, is at the {edge} edge of its "
+                f"range ({show_value(space.low)} to {show_value(space.high)}): "
+                f"if it can go {way}, widen the range."
+            )
+
+
+def on_memory(trials: Sequence[TrialSnapshot], settings: Mapping[str, Any]) -> Iterator[str]:
+    lost = sum(max(len(trial.record.misfits), trial.outcome.is_out_of_memory) for trial in trials)
+    if lost < 2:
+        return
+    remedies = []
+    if any(trial.outcome.is_out_of_memory for trial in trials):
+        used = {ladder.kind for trial in trials for ladder in trial.record.rung}
+        command = settings.get("command")
+        if "micro_batch" not in used and not settings.get("micro_batch_of"):
+            how = "`micro_batch_of`" if command else "trial.micro_batch(batch_size)"
+            remedies.append(f"With {how}, such a trial starts again on a smaller batch.")
+        if "fallback" not in used and not settings.get("fallbacks"):
+            how = "`fallbacks`" if command else "trial.fallback(name, choices)"
+            remedies.append(f"With {how}, it can turn to gradient checkpointing or the like.")
+    if not settings.get("memory_grows_with"):
+        remedies.append("With `memory_grows_with`, what is known not to fit is not tried again.")
+    if remedies:
+        yield " ".join([f"Trials ran out of memory {lost} times.", *remedies])
+
+
+def on_gpu_sharing(trials: Sequence[TrialSnapshot], settings: Mapping[str, Any]) -> Iterator[str]:
+    records = [trial.record for trial in trials]
+    peak = max((record.peak_gpu_memory or 0 for record in records), default=0)
+    capacity = min((record.gpu_capacity for record in records if record.gpu_capacity), default=0)
+    # A trial that ran out needed more than its peak shows.
+    ran_out = any(misfit.on_gpu for record in records for misfit in record.misfits)
+    ran_out |= any(trial.outcome is Outcome.GPU_OOM for trial in trials)
+    if not peak or not capacity or ran_out or any(len(record.gpus) > 1 for record in records):
+        return
+    holds = 100 // math.ceil(100 * (peak * _HEADROOM + _CUDA_CONTEXT) / capacity)
+    if holds > max(1, int(1 / (settings.get("gpus_per_trial") or 1))):
+        yield (
+            f"No trial used more than {show_size(peak)} of the GPU's {show_size(capacity)}, so "
+            f"a GPU would hold {holds} trials: set `gpus_per_trial: {100 // holds / 100:g}` "
+            "and `n_jobs: auto`."
+        )

@@ -1,0 +1,86 @@
+"""What is said of a sweep's events, a line at a time."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from rich.text import Text
+
+from sweeper.study.layout import StudyFolder, shown
+from sweeper.study.record import Outcome
+from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
+from sweeper.views.events import AttemptEnded, Notice
+from sweeper.views.text import counted, one_line, printable, show_params, show_value, show_values
+
+
+def style_of(outcome: Outcome) -> str:
+    if outcome.is_failure:
+        return "red" if outcome.is_fault else "yellow"
+    return "green" if outcome is Outcome.COMPLETE else "blue"
+
+
+def rung_of(trial: TrialSnapshot) -> dict[str, Any]:
+    return {ladder.name: ladder.value for ladder in trial.record.rung}
+
+
+def tally(outcomes: Mapping[Outcome, int]) -> Text:
+    return Text(", ").join(
+        Text(f"{outcomes[outcome]} {outcome}", style_of(outcome))
+        for outcome in Outcome
+        if outcomes.get(outcome)
+    )
+
+
+def sweep_began(study: StudySnapshot) -> Text:
+    plan = "trials" if study.n_trials is None else counted(study.n_trials, "trial")
+    done = f", {study.spent} done" if study.spent else ""
+    where = one_line(shown(study.folder.path), 4096)
+    return Text.assemble((one_line(study.name), "bold"), f": {plan} in {where}{done}")
+
+
+def attempt_began(trial: TrialSnapshot) -> Text:
+    record = trial.record
+    line = f"trial {trial.number} started"
+    if record.gpus:
+        line += f" on GPU {one_line(','.join(record.gpus))}"
+    if record.attempts > 1:
+        line += f", attempt {record.attempts}"
+    return Text(line)
+
+
+def attempt_ended(event: AttemptEnded) -> Text:
+    return Text.assemble(f"trial {event.trial.number}: ", (one_line(event.why), "yellow"))
+
+
+def trial_ended(trial: TrialSnapshot, *, leads: bool = False) -> Text:
+    line = Text.assemble(f"trial {trial.number} ", (str(trial.outcome), style_of(trial.outcome)))
+    if trial.values is not None:
+        line.append(": ").append(show_values(trial.values), "bold" if leads else "")
+        if leads:
+            line.append(", the best so far" if len(trial.values) == 1 else ", on the front", "bold")
+        elif not trial.feasible:
+            line.append(", but breaks a constraint", "yellow")
+    elif trial.outcome is Outcome.PRUNED and trial.last_report is not None:
+        line.append(f": {show_value(trial.last_report, 5)} at step {trial.last_step}")
+    elif trial.record.reason:
+        line.append(f": {one_line(trial.record.reason)}")
+    if trial.params:
+        line.append(f" ({show_params(trial.params)})", "dim")
+    return line
+
+
+def where_to_look(trial: TrialSnapshot, study: StudyFolder, width: int | None = None) -> list[Text]:
+    """A failed trial's log, and how to run it again: on one line, if that fits."""
+    if trial.folder is None:
+        return []
+    log = f"log: {printable(shown(trial.folder.log))}"
+    again = f"again: sweep try {printable(shlex.quote(shown(study.path)))} {trial.number}"
+    both = f"{log}    {again}"
+    parts = [both] if width is None or len(both) + 2 <= width else [log, again]
+    return [Text(f"  {part}", "dim") for part in parts]
+
+
+def notice(event: Notice) -> Text:
+    return Text.assemble(("warning: " if event.warning else "", "yellow"), printable(event.text))

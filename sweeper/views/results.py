@@ -1,0 +1,31 @@
+"""Results as strict JSON, for `sweep status --json` and best.json."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from sweeper.study.snapshot import TrialSnapshot
+from sweeper.views.ranking import Leaders
+
+
+def jsonable(value: Any) -> Any:
+    """What JSON has no form for, such as NaN or a class among the choices, becomes a string."""
+    if isinstance(value, Mapping):
+        return {str(key): jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    return value if value is None or isinstance(value, int | str) else str(value)
+
+
+def leaders_json(leaders: Leaders) -> Any:
+    """The best result or None; with several objectives, the list of those on the front."""
+    results = [_result(trial) for trial in leaders.front]
+    return next(iter(results), None) if leaders.has_one_objective else results
+
+
+def _result(trial: TrialSnapshot) -> Any:
+    return jsonable({"number": trial.number, "values": trial.values, "params": trial.params})

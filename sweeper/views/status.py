@@ -1,0 +1,73 @@
+"""A study as `sweep status` shows it, from outside the coordinator."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import Any
+
+from sweeper.study.layout import shown
+from sweeper.study.metrics import read_measurements
+from sweeper.study.record import Outcome
+from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
+from sweeper.views.board import Board
+from sweeper.views.lines import rung_of
+from sweeper.views.picture import draw
+from sweeper.views.ranking import leaders_of
+from sweeper.views.results import jsonable, leaders_json
+from sweeper.views.streams import size_of, write_lines
+from sweeper.views.summary import print_summary
+
+_METRICS_TAIL = 2**16
+
+
+def status_json(study: StudySnapshot) -> dict[str, Any]:
+    leaders = leaders_of(study)
+    results = leaders_json(leaders)
+    return {
+        "name": study.name,
+        "state": study.state,
+        "n_trials": study.n_trials,
+        "spent": study.spent,
+        "directions": list(study.directions),
+        **({"best": results} if leaders.has_one_objective else {"best": None, "pareto": results}),
+        "trials": [jsonable(_trial_json(trial)) for trial in study.trials],
+    }
+
+
+def _trial_json(trial: TrialSnapshot) -> dict[str, Any]:
+    record, folder = trial.record, trial.folder
+    return {
+        "number": trial.number,
+        "outcome": trial.outcome.value,
+        "values": trial.values,
+        "params": trial.params,
+        "attempts": record.attempts,
+        "reason": record.reason,
+        "last_step": trial.last_step,
+        "dir": shown(folder.files) if folder else None,
+        "log": shown(folder.log) if folder else None,
+        "seed": record.seed if record.owner else None,
+        "rung": rung_of(trial),
+        "source": record.source,
+        "peak_host_memory": record.peak_host_memory,
+        "peak_gpu_memory": record.peak_gpu_memory,
+    }
+
+
+def print_status(study: StudySnapshot) -> None:
+    if study.state != "running":
+        print_summary(study)
+        return
+    board, now = Board(study), time.time()
+    for trial in study.trials:
+        if trial.outcome is Outcome.RUNNING and trial.folder:
+            row = board.add_row(trial, trial.started.timestamp() if trial.started else now)
+            for measurement in read_measurements(trial.folder.metrics, last_bytes=_METRICS_TAIL):
+                if measurement.attempt == trial.record.attempts:
+                    row.measure(measurement)
+                    row.heard = measurement.time
+                    row.host_memory = measurement.host_memory
+            row.notice_output()
+    width = size_of(sys.stdout).columns
+    write_lines(draw(board, now, width, height=sys.maxsize), sys.stdout)
