@@ -1,0 +1,61 @@
+"""How much each parameter mattered, by Optuna's default evaluator (PED-ANOVA)."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import optuna
+from optuna.trial import FrozenTrial
+
+from sweeper.study.snapshot import StudySnapshot
+
+FEWEST_RESULTS = 4
+
+_PACKAGE = "optuna.importance"
+_FORESTS = "sklearn.ensemble"
+
+
+def importances(study: StudySnapshot) -> list[dict[str, float]]:
+    """For each objective, the parameters' shares. Empty where the results cannot tell."""
+    return [_importance(study, objective) for objective in range(len(study.directions))]
+
+
+def _importance(study: StudySnapshot, objective: int) -> dict[str, float]:
+    values = [trial.values[objective] for trial in study.trials if trial.values]
+    if len(values) < FEWEST_RESULTS or min(values) == max(values):
+        return {}
+    sign = -1 if study.directions[objective] == "maximize" else 1
+
+    def loss(trial: FrozenTrial) -> float:
+        return float(sign * trial.values[objective])
+
+    with _scikit_learn_hidden():
+        from optuna.importance import get_param_importances
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        weights = get_param_importances(study.study, target=loss, normalize=False)
+    total = sum(weights.values())
+    return {name: weight / total for name, weight in weights.items()} if total > 0 else {}
+
+
+@contextmanager
+def _scikit_learn_hidden() -> Iterator[None]:
+    """Spares the import of scikit-learn, which takes seconds and 100 MB.
+
+    Optuna's package imports it, where it is installed, for other evaluators than the default. The
+    copy that is imported without it is forgotten again, so that the user's code gets a whole one.
+    """
+    if _PACKAGE in sys.modules or _FORESTS in sys.modules:
+        yield
+        return
+    lazy_package = optuna.importance
+    sys.modules[_FORESTS] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        for name in [_FORESTS, *(name for name in list(sys.modules) if name.startswith(_PACKAGE))]:
+            del sys.modules[name]
+        optuna.importance = lazy_package

@@ -1,0 +1,28 @@
+"""Mirrors a sweep to TensorBoard and MLflow. See docs/tracking.md."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from sweeper.errors import ConfigError
+
+if TYPE_CHECKING:
+    from sweeper.views.events import View
+    from sweeper.views.trackers.view import Tracker
+
+
+def tracker_views(track: Iterable[Tracker], warn: Callable[[str], None]) -> list[View]:
+    """One view for each tracker. `warn` is called from other threads too."""
+    # Senders import this package as well, and have no use for Optuna.
+    from sweeper.views.trackers.view import TrackerView
+
+    views: list[View] = []
+    for tracker in track:
+        if find_spec(tracker.name) is None:
+            raise ConfigError(
+                f"track: {tracker.name} is not installed: pip install 'sweeper-hpo[{tracker.name}]'"
+            )
+        views.append(TrackerView(tracker, warn))
+    return views

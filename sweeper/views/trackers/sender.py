@@ -1,0 +1,118 @@
+"""The process that sends trials to one tracker.
+
+It keeps no state of its own. What is still to be sent is the difference between the study folder
+and what the tracker holds, so it can be killed at any moment.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from threading import Event, Lock, Thread
+from typing import IO, Protocol
+from urllib.parse import unquote
+
+from sweeper.views.trackers.messages import Destination, End, TrialNews, decode
+
+SEND_INTERVAL = 1.0
+LONGEST_RETRY_INTERVAL = 60.0
+
+
+class Sink(Protocol):
+    """A tracker's library. One that has raised is not used again."""
+
+    def send(self, trial: TrialNews) -> None:
+        """Sends what the tracker lacks of this trial."""
+
+    def finish(self, end: End) -> None: ...
+
+
+class Inbox:
+    """The latest news of each trial that may have more to send."""
+
+    def __init__(self) -> None:
+        self._trials: dict[int, TrialNews] = {}
+        self._lock = Lock()
+        self.end: End | None = None
+        self.has_end = Event()
+
+    def fill(self, pipe: IO[bytes]) -> None:
+        try:
+            for message in map(decode, pipe):
+                if isinstance(message, TrialNews):
+                    with self._lock:
+                        self._trials[message.number] = message
+                elif isinstance(message, End):
+                    self.end = message
+                    self.has_end.set()
+        finally:
+            # The pipe is the lifeline: the coordinator holds it open for as long as it lives.
+            os._exit(1)
+
+    def send_to(self, sink: Sink) -> None:
+        with self._lock:
+            numbers = list(self._trials)
+        for number in numbers:
+            # Moved to the back first, so that one which the tracker refuses holds up no other.
+            with self._lock:
+                trial = self._trials[number] = self._trials.pop(number)
+            sink.send(trial)
+            with self._lock:
+                if trial.has_ended and self._trials[number] is trial:
+                    del self._trials[number]
+
+
+def run() -> None:
+    warnings = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8", errors="replace")
+    os.dup2(2, 1)  # MLflow prints links to its runs.
+    destination = decode(sys.stdin.buffer.readline())
+    assert isinstance(destination, Destination)
+    inbox = Inbox()
+    Thread(target=inbox.fill, args=[sys.stdin.buffer], daemon=True).start()
+    # An orderly exit would wait for the libraries' threads, and trip over the one that reads stdin.
+    os._exit(0 if _send_until_end(destination, inbox, warnings) else 1)
+
+
+def _send_until_end(destination: Destination, inbox: Inbox, warnings: IO[str]) -> bool:
+    """Returns whether everything was sent."""
+    sink, interval, has_warned = None, SEND_INTERVAL, False
+    while True:
+        end = inbox.end
+        try:
+            sink = sink or _open(destination)
+            inbox.send_to(sink)
+            if end:
+                sink.finish(end)
+                return True
+            interval = SEND_INTERVAL
+        except Exception as error:
+            if not has_warned:
+                print(
+                    f"cannot send, and the sweep goes on: {_told(error, destination)}",
+                    file=warnings,
+                )
+            if end:
+                return False
+            sink, interval, has_warned = None, min(2 * interval, LONGEST_RETRY_INTERVAL), True
+        inbox.has_end.wait(interval)
+
+
+def _open(destination: Destination) -> Sink:
+    if destination.tracker == "mlflow":
+        from sweeper.views.trackers.to_mlflow import MlflowSink
+
+        return MlflowSink(destination)
+    from sweeper.views.trackers.to_tensorboard import TensorBoardSink
+
+    return TensorBoardSink(destination)
+
+
+def _told(error: Exception, destination: Destination) -> str:
+    """The error on one line, without the password of the URI that it may quote."""
+    text = f"{type(error).__name__}: {error}"
+    uri = destination.uri or os.environ.get("MLFLOW_TRACKING_URI", "")
+    for pattern in (r"://[^:/]*:(.+)@", r"://([^:/]+)@", r"(?i)(?:password|pwd|token)=([^&;]+)"):
+        for secret in re.findall(pattern, uri):
+            text = text.replace(secret, "***").replace(unquote(secret), "***")
+    return " ".join(text.split())[:400]

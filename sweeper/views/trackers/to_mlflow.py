@@ -1,0 +1,181 @@
+"""Sends a study to MLflow: a parent run, and a child of it for each trial."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+# MLflow reads some of these on import. Its own retries could create a run twice.
+os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"
+os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "false"
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag, ViewType
+
+from sweeper.views.trackers.messages import Destination, End, TrialNews
+from sweeper.views.trackers.points import Point, PointReader, result_points
+
+_STUDY, _TRIAL = "sweeper.study", "sweeper.trial"
+_OUTCOME, _REASON = "sweeper.outcome", "sweeper.reason"
+_METRICS_PER_REQUEST = 1000
+_LONGEST_NAME, _LONGEST_TEXT = 250, 5000
+
+
+@dataclass
+class _Child:
+    """A trial's run, and what the server holds of it."""
+
+    id: str
+    reader: PointReader
+    outcome: str | None
+    params: set[str]
+    earlier_points: set[tuple[str, int, int]]
+
+
+class MlflowSink:
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+        uri = destination.uri or os.environ.get("MLFLOW_TRACKING_URI")
+        self._client = MlflowClient(uri or _own_store(Path(destination.folder)))
+        self._experiment = self._find_experiment(destination.experiment or destination.study)
+        self._parent: Any = None
+        self._earlier: dict[int, Any] = {}
+        self._children: dict[int, _Child] = {}
+
+    def send(self, trial: TrialNews) -> None:
+        if self._parent is None:
+            self._find_runs(trial)
+        if _is_deleted(self._parent) or _is_settled(self._earlier.get(trial.number), trial):
+            return
+        if trial.number not in self._children:
+            self._children[trial.number] = self._open_child(trial)
+        child = self._children[trial.number]
+        # MLflow refuses to change a parameter.
+        params = {_name(name): _text(value) for name, value in trial.params.items()}
+        if new := [Param(*item) for item in params.items() if item[0] not in child.params]:
+            self._client.log_batch(child.id, params=new)
+            child.params.update(params)
+        self._log_points(child, chain(child.reader.new_points(), result_points(trial)))
+        if trial.outcome != child.outcome:
+            self._log_outcome(child, trial)
+        if trial.has_ended:
+            del self._children[trial.number]
+
+    def finish(self, end: End) -> None:
+        if self._parent is None or _is_deleted(self._parent):
+            return
+        parent = self._parent.info.run_id
+        tags = {"sweeper.state": end.state}
+        if best := end.best:
+            tags["sweeper.best_trial"] = str(best.number)
+            tags |= {_name(f"best.{name}"): _text(value) for name, value in best.params.items()}
+            value = best.results["objective"]
+            if self._parent.data.metrics.get("best_objective") != value:
+                self._client.log_metric(parent, "best_objective", value, step=best.number)
+        for stale in self._parent.data.tags.keys() - tags.keys():
+            if end.best and stale.startswith("best."):
+                self._client.delete_tag(parent, stale)
+        self._client.log_batch(parent, tags=[RunTag(*item) for item in tags.items()])
+        status = {"failed": "FAILED", "interrupted": "KILLED"}.get(end.state, "FINISHED")
+        self._client.set_terminated(parent, status)
+
+    def _find_experiment(self, name: str) -> Any:
+        if found := self._client.get_experiment_by_name(name):
+            return found.experiment_id
+        return self._client.create_experiment(name)
+
+    def _find_runs(self, first: TrialNews) -> None:
+        for run in self._search(f"tags.`{_STUDY}` = '{first.owner}'"):
+            if _TRIAL in run.data.tags:
+                self._earlier[int(run.data.tags[_TRIAL])] = run
+            else:
+                self._parent = run
+        if self._parent is None:
+            self._parent = self._create_run(self._destination.study, first, {})
+        elif not _is_deleted(self._parent):
+            self._client.update_run(self._parent.info.run_id, status="RUNNING")
+
+    def _search(self, query: str) -> Iterator[Any]:
+        token = None
+        while True:
+            page = self._client.search_runs(
+                [self._experiment], query, ViewType.ALL, page_token=token
+            )
+            yield from page
+            if not (token := page.token):
+                return
+
+    def _create_run(self, name: str, trial: TrialNews, tags: dict[str, str]) -> Any:
+        return self._client.create_run(
+            self._experiment, _milliseconds(trial.started), {_STUDY: trial.owner, **tags}, name
+        )
+
+    def _open_child(self, trial: TrialNews) -> _Child:
+        tags = {_TRIAL: str(trial.number), "mlflow.parentRunId": self._parent.info.run_id}
+        run = self._earlier.get(trial.number) or self._create_run(
+            f"trial {trial.number}", trial, tags
+        )
+        points = {
+            (name, metric.step, metric.timestamp)
+            for name in run.data.metrics
+            for metric in self._client.get_metric_history(run.info.run_id, name)
+        }
+        outcome = run.data.tags.get(_OUTCOME)
+        return _Child(run.info.run_id, PointReader(trial), outcome, set(run.data.params), points)
+
+    def _log_points(self, child: _Child, points: Iterable[Point]) -> None:
+        metrics = (Metric(_name(p.name), p.value, _milliseconds(p.time), p.step) for p in points)
+        new = (m for m in metrics if (m.key, m.step, m.timestamp) not in child.earlier_points)
+        while batch := list(islice(new, _METRICS_PER_REQUEST)):
+            self._client.log_batch(child.id, metrics=batch)
+
+    def _log_outcome(self, child: _Child, trial: TrialNews) -> None:
+        if trial.outcome == "running":
+            self._client.update_run(child.id, status="RUNNING")
+        else:
+            ended = _milliseconds(trial.ended) if trial.ended else None
+            self._client.set_terminated(child.id, _status(trial), ended)
+        # Last of all, because the outcome tells the next sender that nothing is missing.
+        tags = [RunTag(_REASON, _text(trial.reason))] if trial.reason and trial.has_ended else []
+        self._client.log_batch(child.id, tags=[*tags, RunTag(_OUTCOME, trial.outcome)])
+        child.outcome = trial.outcome
+
+
+def _own_store(folder: Path) -> str:
+    return f"sqlite:///{folder / 'mlflow.db'}"
+
+
+def _is_deleted(run: Any) -> bool:
+    return bool(run.info.lifecycle_stage == "deleted")
+
+
+def _is_settled(run: Any, trial: TrialNews) -> bool:
+    if run is None:
+        return False
+    return _is_deleted(run) or (trial.has_ended and run.data.tags.get(_OUTCOME) == trial.outcome)
+
+
+def _status(trial: TrialNews) -> str:
+    if trial.has_failed:
+        return "FAILED"
+    return "FINISHED" if trial.outcome == "complete" else "KILLED"
+
+
+def _milliseconds(time: float) -> int:
+    return int(time * 1000)
+
+
+def _name(name: str) -> str:
+    """MLflow takes few characters in a name, and nothing that reads as a path out of a folder."""
+    parts = re.sub(r"[^/\w.\- :]", "_", name)[:_LONGEST_NAME].split("/")
+    return "/".join(re.sub(r"^\.*$|^\.\.", "_", part) for part in parts)[:_LONGEST_NAME]
+
+
+def _text(value: object) -> str:
+    return str(value)[:_LONGEST_TEXT].encode(errors="replace").decode()

@@ -1,0 +1,81 @@
+"""Writes a TensorBoard run for each trial: scalars as they come, and hyperparameters at its end."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO, Any
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from sweeper.study.layout import write_atomically
+from sweeper.views.trackers.messages import Destination, End, TrialNews
+from sweeper.views.trackers.points import Point, PointReader, result_points
+
+# TensorBoard reads a run's files in the order of their names.
+_SCALARS = "events.out.tfevents.0.scalars"
+_RESULT = "events.out.tfevents.1.result"
+
+
+class TensorBoardSink:
+    def __init__(self, destination: Destination) -> None:
+        if "://" in (destination.uri or ""):
+            raise ValueError("`uri` must be a local folder")
+        self._destination = destination
+        self._readers: dict[int, PointReader] = {}
+
+    def send(self, trial: TrialNews) -> None:
+        run = self._logdir(trial) / f"{trial.number:04d}"
+        if (run / _RESULT).exists():
+            return
+        run.mkdir(parents=True, exist_ok=True)
+        # What an earlier sender left is written anew. The bytes come out the same, so a TensorBoard
+        # that has read some of them is not disturbed.
+        is_new = trial.number not in self._readers
+        reader = self._readers.setdefault(trial.number, PointReader(trial))
+        with (run / _SCALARS).open("wb" if is_new else "ab") as file:
+            _write(file, map(_scalar, reader.new_points()))
+        if trial.has_ended:
+            result = io.BytesIO()
+            _write(result, [_hyperparameters(trial), *map(_scalar, result_points(trial))])
+            write_atomically(run / _RESULT, result.getvalue())
+            del self._readers[trial.number]
+
+    def finish(self, end: End) -> None:
+        """TensorBoard has no notion of a sweep that ends."""
+
+    def _logdir(self, trial: TrialNews) -> Path:
+        to = self._destination
+        if to.uri is None:
+            return Path(to.folder, "tensorboard")
+        return Path(to.uri).expanduser() / f"{to.experiment or to.study}-{trial.owner[:8]}"
+
+
+def _write(file: IO[bytes], events: Iterable[Any]) -> None:
+    writer = RecordWriter(file)
+    for event in events:
+        writer.write(event.SerializeToString())
+
+
+def _scalar(point: Point) -> Any:
+    value = Summary.Value(tag=_text(point.name), simple_value=point.value)
+    return Event(wall_time=point.time, step=point.step, summary=Summary(value=[value]))
+
+
+def _hyperparameters(trial: TrialNews) -> Any:
+    columns = {
+        _text(name): value if isinstance(value, bool | int | float) else _text(value)
+        for name, value in {**trial.params, "sweeper_outcome": trial.outcome}.items()
+    }
+    name = f"{trial.number:04d}-{trial.owner[:8]}"
+    summary = hparams_pb(columns, trial_id=name, start_time_secs=trial.started)
+    # Where TensorFlow is installed, the summary may be of TensorFlow's own class.
+    return Event(wall_time=trial.started, summary=Summary.FromString(summary.SerializeToString()))
+
+
+def _text(value: object) -> str:
+    return str(value).encode(errors="replace").decode()

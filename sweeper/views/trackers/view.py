@@ -1,0 +1,155 @@
+"""The coordinator's end of a tracker: it starts a sender, and tells it of trials.
+
+The sender is a process because a thread would not do: importing MLflow holds the GIL for seconds
+and takes over 100 MB, its settings are global, and a request that hangs cannot be ended.
+"""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from queue import SimpleQueue
+from threading import Thread
+from typing import IO, Protocol
+
+from sweeper.study.snapshot import TrialSnapshot
+from sweeper.views.events import (
+    AttemptBegan,
+    AttemptEnded,
+    Event,
+    ParamsDrawn,
+    SweepBegan,
+    SweepEnded,
+    TrialEnded,
+)
+from sweeper.views.ranking import leaders_of
+from sweeper.views.trackers.messages import Destination, End, Message, TrialNews, encode
+
+EXIT_WAIT = 30.0
+INTERRUPTED_EXIT_WAIT = 5.0
+
+# With `-m`, a file in the working directory could stand in for a library.
+_START = (
+    "import sys; sys.path[:] = sys.argv[1:]; import sweeper.views.trackers.sender as s; s.run()"
+)
+
+
+class Tracker(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def uri(self) -> str | None: ...
+    @property
+    def experiment(self) -> str | None: ...
+
+
+class TrackerView:
+    def __init__(self, tracker: Tracker, warn: Callable[[str], None]) -> None:
+        self._tracker = tracker
+        self._warn = warn
+        self._outbox: SimpleQueue[Message | None] = SimpleQueue()
+        self._running: dict[int, TrialNews] = {}
+        self._sender: subprocess.Popen[bytes] | None = None
+        self._threads: list[Thread] = []
+        self._end = End("interrupted", None)
+
+    def show(self, event: Event) -> None:
+        # `Measured` is not passed on: the sender follows each running trial's metrics.jsonl.
+        match event:
+            case SweepBegan(study):
+                name, uri, experiment = (
+                    self._tracker.name,
+                    self._tracker.uri,
+                    self._tracker.experiment,
+                )
+                self._start(Destination(name, uri, experiment, study.name, str(study.folder.path)))
+                for trial in study.trials:
+                    self._tell(_news_of(trial))
+            case AttemptBegan(trial) | AttemptEnded(trial) | TrialEnded(trial):
+                self._tell(_news_of(trial))
+            case ParamsDrawn(number, params) if number in self._running:
+                self._tell(replace(self._running[number], params=dict(params)))
+            case SweepEnded(study):
+                best = leaders_of(study).best
+                self._end = End(study.state, _news_of(best) if best else None)
+
+    def close(self) -> None:
+        sender, self._sender = self._sender, None
+        if sender is None:
+            return
+        self._outbox.put(self._end)
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                sender.wait(
+                    INTERRUPTED_EXIT_WAIT if self._end.state == "interrupted" else EXIT_WAIT
+                )
+        finally:
+            sender.kill()
+            sender.wait()
+            self._outbox.put(None)
+            for thread in self._threads:
+                thread.join(timeout=1)
+        if sender.returncode != 0:
+            self._warn(f"{self._tracker.name}: some results are unsent; the next run sends them")
+
+    def _start(self, destination: Destination) -> None:
+        self._sender = sender = subprocess.Popen(
+            [sys.executable, "-c", _START, *filter(None, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C is for the coordinator, which then lets it finish.
+        )
+        self._outbox.put(destination)
+        self._threads = [
+            Thread(target=self._write, args=[sender.stdin], daemon=True),
+            Thread(target=self._relay_warnings, args=[sender.stdout], daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def _tell(self, news: TrialNews | None) -> None:
+        if news is None:
+            return
+        self._outbox.put(news)
+        if news.has_ended:
+            self._running.pop(news.number, None)
+        else:
+            self._running[news.number] = news
+
+    def _write(self, pipe: IO[bytes]) -> None:
+        with suppress(BrokenPipeError), pipe:
+            for message in iter(self._outbox.get, None):
+                pipe.write(encode(message))
+                if self._outbox.empty():
+                    pipe.flush()
+
+    def _relay_warnings(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            for line in pipe:
+                self._warn(f"{self._tracker.name}: {line.decode(errors='replace').strip()}")
+
+
+def _news_of(trial: TrialSnapshot) -> TrialNews | None:
+    """None for another folder's trial, which that folder tracks."""
+    if trial.folder is None:
+        return None
+    values = trial.values or ()
+    names = ["objective"] if len(values) == 1 else [f"objective_{i}" for i in range(len(values))]
+    return TrialNews(
+        number=trial.number,
+        owner=trial.record.owner,
+        outcome=trial.outcome.value,
+        has_ended=trial.outcome.has_ended,
+        has_failed=trial.outcome.is_failure,
+        reason=trial.record.reason,
+        params=dict(trial.params),
+        results=dict(zip(names, values, strict=True)),
+        started=trial.started.timestamp() if trial.started else time.time(),
+        ended=trial.ended.timestamp() if trial.ended else None,
+        metrics_file=str(trial.folder.metrics),
+    )
