@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from rich.cells import chop_cells
 from rich.text import Text
 
 from sweeper.study.layout import StudyFolder, shown
@@ -19,6 +20,28 @@ def style_of(outcome: Outcome) -> str:
     if outcome.is_failure:
         return "red" if outcome.is_fault else "yellow"
     return "green" if outcome is Outcome.COMPLETE else "blue"
+
+
+def cropped(line: Text, width: int) -> Text:
+    """Cut between words, because the first half of `3.4e-05` would mislead."""
+    if line.cell_len <= width:
+        return line
+    return _split(line, width - 2)[0].append(" …", "dim")
+
+
+def wrapped(line: Text, width: int, indent: int) -> Iterator[Text]:
+    margin = Text()
+    while line.cell_len > (room := max(20, width - len(margin))):
+        head, line = _split(line, room)
+        yield margin + head
+        margin = Text(" " * indent)
+    yield margin + line
+
+
+def _split(line: Text, width: int) -> tuple[Text, Text]:
+    fitting = len(chop_cells(line.plain[: width + 1], max(1, width))[0])
+    space = line.plain.rfind(" ", fitting // 2, fitting + 1)
+    return (line[:fitting], line[fitting:]) if space < 0 else (line[:space], line[space + 1 :])
 
 
 def rung_of(trial: TrialSnapshot) -> dict[str, Any]:
@@ -59,7 +82,7 @@ def trial_ended(trial: TrialSnapshot, *, leads: bool = False) -> Text:
     if trial.values is not None:
         line.append(": ").append(show_values(trial.values), "bold" if leads else "")
         if leads:
-            line.append(", the best so far" if len(trial.values) == 1 else ", on the front", "bold")
+            line.append(", new best" if len(trial.values) == 1 else ", on the front", "bold")
         elif not trial.feasible:
             line.append(", but breaks a constraint", "yellow")
     elif trial.outcome is Outcome.PRUNED and trial.last_report is not None:
@@ -73,7 +96,7 @@ def trial_ended(trial: TrialSnapshot, *, leads: bool = False) -> Text:
 
 def where_to_look(trial: TrialSnapshot, study: StudyFolder, width: int | None = None) -> list[Text]:
     """A failed trial's log, and how to run it again: on one line, if that fits."""
-    if trial.folder is None:
+    if trial.folder is None or not trial.outcome.is_failure:
         return []
     log = f"log: {printable(shown(trial.folder.log))}"
     again = f"again: sweep try {printable(shlex.quote(shown(study.path)))} {trial.number}"

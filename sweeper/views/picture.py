@@ -30,9 +30,7 @@ _LEFT_ALIGNED = ("metric", "trend", "gpu")
 def draw(board: Board, now: float, width: int, height: int) -> list[Text]:
     picture = [_progress(board, now, width), *_standing(board)]
     picture += _table(list(board.rows.values()), now, width, height - len(picture))
-    for line in picture:
-        line.truncate(width, overflow="ellipsis")
-    return picture[:height]
+    return [lines.cropped(line, width) for line in picture[:height]]
 
 
 def _progress(board: Board, now: float, width: int) -> Text:

@@ -118,11 +118,14 @@ class ProgressView:
         line = lines.trial_ended(trial, leads=trial.number in board.leaders)
         if room is None:
             line.append(f" [{board.spent}/{board.n_trials}]" if board.n_trials else "")
-        elif not trial.outcome.is_failure:
-            line.truncate(room[0], overflow="ellipsis")
+            return [line, *lines.where_to_look(trial, board.folder)]
+        width, _ = room
         if trial.outcome.is_failure:
-            return [line, *lines.where_to_look(trial, board.folder, room[0] if room else None)]
-        return [line]
+            return [
+                *lines.wrapped(line, width, 2),
+                *lines.where_to_look(trial, board.folder, width),
+            ]
+        return [lines.cropped(line, width)]
 
     def _tick(self) -> None:
         for number in list(self._tails):

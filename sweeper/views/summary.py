@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -85,8 +84,7 @@ def _result(study: StudySnapshot, leaders: Leaders, width: int) -> Iterator[Text
                 for t in listed
             ]
         ):
-            line.truncate(width, overflow="ellipsis")
-            yield line
+            yield lines.cropped(line, width)
         if len(front) > len(listed):
             yield Text(f"  and {len(front) - len(listed)} more, in {BEST_JSON}", "dim")
     elif any(trial.values for trial in study.trials):
@@ -101,14 +99,16 @@ def _failures(study: StudySnapshot, width: int) -> Iterator[Text]:
         yield Text("Failures", "bold")
     for group in groups[:_MOST_LISTED]:
         example, count = group.example, len(group.trials)
-        yield Text.assemble(
+        line = Text.assemble(
             "  ",
             (f"{count} × {group.outcome}", lines.style_of(group.outcome)),
             f", {'such as' if count > 1 else 'in'} trial {example.number}",
             f": {one_line(example.record.reason)}" if example.record.reason else "",
         )
-        for line in lines.where_to_look(example, study.folder, width - 2):
-            yield Text(f"  {line.plain}", line.style)
+        # In a file, a reason stays on one line, where `grep` finds it.
+        yield from lines.wrapped(line, width, 4) if sys.stdout.isatty() else [line]
+        for pointer in lines.where_to_look(example, study.folder, width - 2):
+            yield Text("  ") + pointer
     if others := groups[_MOST_LISTED:]:
         count = sum(len(group.trials) for group in others)
         yield Text(f"  and {count} more with other causes, in {TRIALS_CSV}", "dim")
@@ -124,7 +124,7 @@ def _advice(study: StudySnapshot, best: TrialSnapshot | None, width: int) -> Ite
     if hints:
         yield Text("Advice", "bold")
     for hint in hints:
-        yield Text(textwrap.fill(hint, width, initial_indent="  - ", subsequent_indent="    "))
+        yield from lines.wrapped(Text(f"  - {hint}"), width, 4)
 
 
 def _files(study: StudySnapshot) -> Iterator[Text]:

@@ -1,0 +1,84 @@
+import time
+
+import pytest
+
+from sweeper.study.metrics import Measurement
+from sweeper.views.board import Board
+from sweeper.views.events import AttemptBegan, Measured, MemoryUsed, ParamsDrawn, TrialEnded
+from sweeper.views.picture import draw
+
+
+def picture(board, width=79, height=16, later=0):
+    return [line.plain for line in draw(board, time.time() + later, width, height)]
+
+
+def run(board, stage, number, curve=(3.0, 2.0, 1.0), metric="value", params=None):
+    board.apply(AttemptBegan(stage.trial(number, gpus=("1",))))
+    board.apply(ParamsDrawn(number, params or {"lr": 0.01}))
+    board.apply(MemoryUsed(number, 300 * 2**20))
+    for step, value in enumerate(curve):
+        board.apply(Measured(number, Measurement(1, step, 0, {metric: value}, gpu_memory=2**31)))
+
+
+def test_a_row_shows_all_that_is_known_of_a_running_trial(stage):
+    board = Board(stage.study())
+    run(board, stage, 7)
+    row = picture(board, later=15)[-1]
+    assert " ".join(row.split()) == "7 15s 2 1 █▅▁ 300MiB 1 2.0GiB 15s lr=0.01"
+
+
+def test_a_trial_that_only_logs_shows_its_metric_by_name(stage):
+    board = Board(stage.study())
+    run(board, stage, 0, metric="loss")
+    assert "loss" in picture(board)[-1]
+
+
+def test_output_breaks_a_trials_silence(stage):
+    board = Board(stage.study())
+    row = board.add_row(stage.trial(0), began=time.time() - 100)
+    assert "silent" in picture(board)[-2]
+    stage.write_log(0, b"alive\n")
+    row.notice_output()
+    assert "silent" not in picture(board)[-2]
+
+
+def test_time_left_allows_for_parallel_trials(stage):
+    board = Board(stage.study(stage.trial(0, 1.0)))
+    board.apply(TrialEnded(stage.trial(1, 0.5, params={"lr": 0.1}), spent=2))
+    run(board, stage, 2)
+    run(board, stage, 3)
+    progress, tally, best = picture(board, later=4.5)[:3]
+    assert progress.endswith("2/20 trials, about 1m25s left")
+    assert (tally, best) == ("2 complete", "best 0.5 in trial 1  lr=0.1")
+
+
+def test_a_timeout_sets_the_time_left_when_it_comes_first(stage):
+    stage.settings["timeout"] = 60
+    board = Board(stage.study(stage.trial(0, 1.0)), began=time.time() - 0.5)
+    assert picture(board)[0].endswith("about 59s left")
+
+
+@pytest.mark.parametrize("width", [3, 20, 79, 159])
+@pytest.mark.parametrize("height", [1, 5, 16])
+def test_many_wide_trials_fit_any_terminal(stage, width, height):
+    board = Board(stage.study(stage.trial(0, 1.0, params={"名前": "値" * 200})), time.time())
+    for number in range(1, 33):
+        run(board, stage, number, params={f"名前 {n}": "値\n" * 9 for n in range(20)})
+    lines = draw(board, time.time(), width, height)
+    assert len(lines) <= height
+    assert all(line.cell_len <= width and "\n" not in line.plain for line in lines)
+
+
+def test_a_silent_trial_is_listed_when_others_are_left_out(stage):
+    board = Board(stage.study())
+    for number in range(32):
+        run(board, stage, number)
+    board.rows[31].heard -= 600
+    *_, last_row, more = picture(board)
+    assert last_row.split()[0] == "31"
+    assert more.strip() == "and 20 more running"
+
+
+def test_a_number_is_never_cut_in_half(stage):
+    board = Board(stage.study(stage.trial(0, 1.0, params={"layers": 2, "lr": 3.45e-5})))
+    assert picture(board, width=36)[2] == "best 1 in trial 0  layers=2 …"

@@ -1,0 +1,66 @@
+import shutil
+
+import pytest
+
+from sweeper.views.events import MemoryUsed, SweepBegan, TrialEnded
+from sweeper.views.retention import RetentionView
+from tests.views.staging import eventually
+
+
+def filled(trial):
+    for folder in (trial.folder.files / "deep", trial.folder.checkpoints / "1"):
+        folder.mkdir(parents=True)
+        (folder / "model.pt").touch()
+    return trial
+
+
+def has_files(trial):
+    return any(trial.folder.files.iterdir()) or trial.folder.checkpoints.exists()
+
+
+def kept(stage, keep, *trials):
+    view = RetentionView(keep)
+    view.show(SweepBegan(stage.study(*trials)))
+    view.close()
+    return [trial.number for trial in trials if has_files(trial)]
+
+
+def test_files_go_while_the_sweep_runs(stage):
+    first, second = filled(stage.trial(0, 2.0)), filled(stage.trial(1, 1.0))
+    view = RetentionView(1)
+    for event in (SweepBegan(stage.study(first)), TrialEnded(second, 2), MemoryUsed(2, 1)):
+        view.show(event)
+    eventually(lambda: not has_files(first))
+    view.close()
+    assert has_files(second)
+
+
+def test_only_the_best_and_the_unfinished_keep_their_files(stage):
+    trials = [stage.trial(number, value) for number, value in enumerate([3.0, 1.0, 2.0])]
+    trials += [
+        stage.trial(number, outcome=outcome)
+        for number, outcome in enumerate(["running", "interrupted", "pruned", "error"], start=3)
+    ]
+    assert kept(stage, 2, *map(filled, trials)) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("keep", "expected"), [(1, [1, 3]), (3, [1, 2, 3])])
+def test_the_whole_front_is_kept(stage, keep, expected):
+    stage.directions = ("minimize", "minimize")
+    results = [(9.0, 9.0), (1.0, 5.0), (2.0, 6.0), (5.0, 1.0)]
+    trials = [filled(stage.trial(number, *values)) for number, values in enumerate(results)]
+    assert kept(stage, keep, *trials) == expected
+
+
+@pytest.mark.parametrize(
+    "linked",
+    ["", "0000", "0000/files", "0000/files/deep", "0000/checkpoints", "0000/checkpoints/1"],
+)
+def test_nothing_is_removed_through_a_link(stage, tmp_path, linked):
+    trial = filled(stage.trial(0, outcome="pruned"))
+    link, outside = stage.folder.trials / linked, tmp_path / "outside"
+    shutil.move(link, outside)
+    link.symlink_to(outside)
+    before = sorted(outside.rglob("*"))
+    kept(stage, 1, trial)
+    assert sorted(outside.rglob("*")) == before != []
