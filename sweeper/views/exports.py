@@ -12,7 +12,7 @@ from sweeper.study.layout import write_atomically
 from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.views import events
 from sweeper.views.ranking import Leaders, leaders_of
-from sweeper.views.results import leaders_json
+from sweeper.views.results import result_json
 from sweeper.views.table import TrialTable
 from sweeper.views.ticker import Ticker
 
@@ -29,6 +29,7 @@ class ExportsView:
     def __init__(self) -> None:
         self._table: TrialTable | None = None
         self._changed: deque[TrialSnapshot] = deque()
+        self._results: dict[int, str] = {}
         self._next_csv = 0.0
         self._ticker = Ticker(self._tick, 0.5)
 
@@ -61,8 +62,14 @@ class ExportsView:
         self._write_leaders()
 
     def _write_leaders(self) -> None:
-        content = json.dumps(leaders_json(self._leaders), indent=2) + "\n"
-        write_atomically(self._folder / BEST_JSON, content.encode())
+        # A front can be long, so each of its trials is encoded only once.
+        self._results = {
+            trial.number: self._results.get(trial.number) or json.dumps(result_json(trial))
+            for trial in self._leaders.front
+        }
+        content = ",\n ".join(self._results.values())
+        content = (content or "null") if self._leaders.has_one_objective else f"[{content}]"
+        write_atomically(self._folder / BEST_JSON, f"{content}\n".encode())
         # Some file systems have no links, which is no reason to go without the other files.
         with suppress(OSError):
             self._link(self._leaders.best)

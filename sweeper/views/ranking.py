@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 
 from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
@@ -57,7 +58,7 @@ class Leaders:
 
 
 def _dominates(one: Losses, other: Losses) -> bool:
-    return one < other and all(mine <= theirs for mine, theirs in zip(one, other, strict=True))
+    return one < other and all(map(operator.le, one, other))
 
 
 def leaders_of(study: StudySnapshot) -> Leaders:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from sweeper.study.snapshot import TrialSnapshot
-from sweeper.views.ranking import Leaders
 
 
 def jsonable(value: Any) -> Any:
@@ -21,11 +20,5 @@ def jsonable(value: Any) -> Any:
     return value if value is None or isinstance(value, int | str) else str(value)
 
 
-def leaders_json(leaders: Leaders) -> Any:
-    """The best result or None; with several objectives, the list of those on the front."""
-    results = [_result(trial) for trial in leaders.front]
-    return next(iter(results), None) if leaders.has_one_objective else results
-
-
-def _result(trial: TrialSnapshot) -> Any:
+def result_json(trial: TrialSnapshot) -> Any:
     return jsonable({"number": trial.number, "values": trial.values, "params": trial.params})

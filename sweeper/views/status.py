@@ -14,7 +14,7 @@ from sweeper.views.board import Board
 from sweeper.views.lines import rung_of
 from sweeper.views.picture import draw
 from sweeper.views.ranking import leaders_of
-from sweeper.views.results import jsonable, leaders_json
+from sweeper.views.results import jsonable, result_json
 from sweeper.views.streams import size_of, write_lines
 from sweeper.views.summary import print_summary
 
@@ -23,14 +23,14 @@ _METRICS_TAIL = 2**16
 
 def status_json(study: StudySnapshot) -> dict[str, Any]:
     leaders = leaders_of(study)
-    results = leaders_json(leaders)
     return {
         "name": study.name,
         "state": study.state,
         "n_trials": study.n_trials,
         "spent": study.spent,
         "directions": list(study.directions),
-        **({"best": results} if leaders.has_one_objective else {"best": None, "pareto": results}),
+        "best": result_json(leaders.best) if leaders.best else None,
+        **({} if leaders.has_one_objective else {"pareto": list(map(result_json, leaders.front))}),
         "trials": [jsonable(_trial_json(trial)) for trial in study.trials],
     }
 
