@@ -85,3 +85,5 @@ class Job(Message):
     """Trials keep the terminal's streams."""
     debug: bool = False
     """An exception opens the debugger."""
+    private_folder: str | None = None
+    """The coordinator's temporary folder, for keepers to remove if it dies."""

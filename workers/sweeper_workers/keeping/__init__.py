@@ -1,0 +1,1 @@
+"""The template and the keepers: they start trials, watch them and end them."""

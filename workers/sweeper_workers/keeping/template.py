@@ -1,0 +1,91 @@
+"""The template: a process that holds the libraries, and from which keepers are forked."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import select
+import socket
+
+from sweeper_workers.keeping.keeper import Keeper
+from sweeper_workers.keeping.preloading import Preloader
+from sweeper_workers.orders import AddKeeper, Briefing, Imports, Trying
+from sweeper_workers.system import processes, signals
+from sweeper_workers.system.processes import Child
+from sweeper_workers.trial import shutdown
+from sweeper_workers.wire import Channel
+
+_SWEEP_INTERVAL = 0.05
+
+
+class Template:
+    def __init__(self, channel: Channel, briefing: Briefing) -> None:
+        self._launcher = channel
+        self._briefing = briefing
+        self._preloader = Preloader(briefing, channel.send)
+        self._descendants = processes.Descendants()
+        self._keepers: list[tuple[Child, int]] = []
+        """Each with our copy of its channel. The launcher finds the channel closed, and so takes
+        the slot for free, only once we too have closed it: when nothing of the keeper is left."""
+
+    def run(self) -> None:
+        processes.die_with_parent()
+        processes.adopt_orphans()
+        self._wakeup = signals.child_wakeup()
+        self._fit = self._preloader.check_interpreter()
+        while self._keepers or not self._launcher.closed:
+            self._obey()
+            orphans = self._bury_keepers()
+            if self._launcher.closed and not self._keepers:
+                break
+            waited = [self._wakeup] if self._launcher.closed else [self._wakeup, self._launcher]
+            select.select(waited, [], [], _SWEEP_INTERVAL if orphans else None)
+            self._wakeup.take()
+        shutdown.leave_template()
+
+    def _obey(self) -> None:
+        for order in self._launcher.take():
+            if isinstance(order, AddKeeper):
+                self._add_keeper(self._launcher.descriptors.popleft())
+            elif isinstance(order, Imports):
+                self._fit = self._fit and self._preloader.load(order)
+                premises = order.premises | self._briefing.premises
+                self._briefing = self._briefing.model_copy(update={"premises": premises})
+                # A library may have taken a signal for itself.
+                self._wakeup.close()
+                self._wakeup = signals.child_wakeup()
+                self._launcher.send(Trying(library=None))
+
+    def _add_keeper(self, descriptor: int) -> None:
+        if not self._fit:
+            os.close(descriptor)
+            return
+
+        def keep() -> None:
+            self._wakeup.close()
+            inherited = [*self._launcher.descriptors, *(held for _, held in self._keepers)]
+            self._launcher.close()
+            for other in inherited:
+                os.close(other)
+            os.set_inheritable(descriptor, False)
+            Keeper(Channel(socket.socket(fileno=descriptor)), self._briefing).run()
+
+        # A collection in a trial would otherwise write to, and so copy, every page of objects.
+        gc.freeze()
+        self._keepers.append((processes.fork(keep), descriptor))
+
+    def _bury_keepers(self) -> bool:
+        """End what dead keepers left behind. Whether any of it remains."""
+        processes.reap(keeper for keeper, _ in self._keepers)
+        alive = [entry for entry in self._keepers if entry[0].status is None]
+        dead = [entry for entry in self._keepers if entry[0].status is not None]
+        if any(keeper.status for keeper, _ in dead) and self._descendants.kill(
+            but=[keeper.pid for keeper, _ in alive]
+        ):
+            return True
+        for _, descriptor in dead:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+        self._keepers = alive
+        return False

@@ -1,0 +1,146 @@
+"""The messages that pass between a launcher, its template, its keepers and their trials."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from sweeper_workers.job import Job
+from sweeper_workers.wire import Message
+
+Changes = dict[str, str | None]
+"""Environment variables that the user's code has set, or with None removed."""
+
+StopReason = Literal["timeout", "stall", "memory", "order", "peer", "stale"]
+
+
+class Import(Message):
+    module: str
+    env: Changes = {}
+    requested: bool = False
+    """The user listed it in `preload`, so it need not be an installed library."""
+
+
+class Imports(Message):
+    """What a trial imported, or what a template is to import, in order."""
+
+    steps: tuple[Import, ...] = ()
+    premises: dict[str, Changes] = {}
+    """For each library, the changes in force when the user's code first asked for it."""
+
+
+class Briefing(Message):
+    """The first message to a new interpreter."""
+
+    job: Job
+    premises: dict[str, Changes] = {}
+    left_out: tuple[str, ...] = ()
+    """Libraries that must not be in the template."""
+    unfit: tuple[str, ...] = ()
+    """Those of them whose own imports may still be preloaded."""
+
+
+# From a launcher to its template, which also takes Imports.
+
+
+class AddKeeper(Message):
+    """Comes with the descriptor of the keeper's channel."""
+
+
+# From a template to its launcher.
+
+
+class Trying(Message):
+    """Names the library to blame if the template now dies; None once it is idle again."""
+
+    library: str | None
+
+
+class Spoiled(Message):
+    """With no library, the interpreter was unfit from the start."""
+
+    library: str | None
+    why: str
+
+
+class PreloadFailed(Message):
+    module: str
+    traceback: str
+
+
+# From a launcher to a keeper.
+
+
+class Start(Message):
+    """The keeper passes it on to each rank."""
+
+    token: str
+    """Names the attempt, and is the secret with which its processes address the coordinator."""
+    log: str
+    seed: int
+    env: dict[str, str] = {}
+    gpu_share: float | None = None
+
+
+class Stop(Message):
+    token: str
+    kill: bool = False
+
+
+class Retire(Message):
+    """Without it, the end of the channel means that the coordinator died."""
+
+
+# From a keeper to its launcher. It also passes on its trials' Imports and Stale.
+
+
+class Started(Message):
+    pids: tuple[int, ...]
+
+
+class Usage(Message):
+    token: str
+    memory: int
+
+
+class Ended(Message):
+    """The attempt's whole process tree is gone."""
+
+    token: str
+    statuses: tuple[int, ...] = ()
+    """Of its ranks, in the order in which they ended; negative for a signal."""
+    stop: StopReason | None = None
+    """Why the keeper stopped it, if it did so before there was a result."""
+    oom_killed: bool = False
+    """The kernel killed something in its control group for lack of memory."""
+    log: str = ""
+    """Its output, or the telling parts of it. Empty after a clean ending."""
+    peak_memory: int | None = None
+
+
+# From a trial to its keeper.
+
+
+class Begun(Message):
+    """The objective is loaded and about to be called, so the clocks start."""
+
+
+class Importing(Message):
+    """A template would have spared it the time and the memory of what comes next."""
+
+
+class Imported(Message):
+    memory: int
+
+
+class Stale(Message):
+    """The library was preloaded under another environment than this trial has set up for it."""
+
+    library: str
+    variables: tuple[str, ...]
+
+
+class Done(Message):
+    """The coordinator has this rank's result."""
+
+    failed: bool
+    peak_memory: int = 0

@@ -1,0 +1,30 @@
+"""Where a new interpreter of ours begins."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from sweeper_workers.keeping.keeper import Keeper
+from sweeper_workers.keeping.template import Template
+from sweeper_workers.orders import Briefing
+from sweeper_workers.system import processes
+from sweeper_workers.trial.runner import Runner
+
+_ROLES: dict[str, type[Template | Keeper | Runner]] = {
+    "template": Template,
+    "keeper": Keeper,
+    "trial": Runner,
+}
+
+
+def play(role: str, descriptor: str) -> None:
+    channel = processes.inherited_channel(int(descriptor))
+    briefing = channel.receive()
+    if not isinstance(briefing, Briefing):
+        return
+    job = briefing.job
+    os.chdir(job.cwd)
+    sys.argv[:] = job.argv
+    sys.path[:] = job.sys_path or sys.path
+    _ROLES[role](channel, briefing).run()

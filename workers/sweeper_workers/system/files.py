@@ -1,0 +1,61 @@
+"""Locks that end with their holder, and writes that survive a power cut."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import sys
+from pathlib import Path
+
+from sweeper_workers.system import WINDOWS
+
+BINARY: int = getattr(os, "O_BINARY", 0)
+
+
+def try_lock(descriptor: int, *, shared: bool = False) -> bool:
+    """Lock an open file until it is closed. False if someone else holds it."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            # Locks are mandatory here, so take a byte that nobody reads or writes.
+            os.lseek(descriptor, 2**40, os.SEEK_SET)
+            try:
+                msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+            finally:
+                os.lseek(descriptor, 0, os.SEEK_SET)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except OSError as error:
+        # Some cluster file systems have no locks; better to run unguarded than not at all.
+        return error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+    return True
+
+
+def open_to_append(path: str | Path) -> int:
+    return os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | BINARY, 0o666)
+
+
+def rename_while_open(source: Path, target: Path) -> None:
+    """Those who have the file open go on writing to it under its new name."""
+    if WINDOWS:
+        target.unlink(missing_ok=True)
+        os.link(source, target)
+    else:
+        source.replace(target)
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk where the system allows it."""
+    with contextlib.suppress(PermissionError, FileNotFoundError):
+        descriptor = os.open(path, os.O_RDWR if WINDOWS else os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+        finally:
+            os.close(descriptor)

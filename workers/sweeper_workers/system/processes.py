@@ -1,0 +1,217 @@
+"""Starting, finding, signalling and reaping processes."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from sweeper_workers.system import LINUX, WINDOWS, signals
+from sweeper_workers.wire import Channel
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_libc = None if WINDOWS else ctypes.CDLL(None)
+
+# The working directory leaves the path first, so that a user's random.py cannot shadow ours.
+_BOOT = """\
+import sys
+sys.path[:] = path = [entry for entry in sys.path if entry]
+sys.path.append(sys.argv[1])
+from sweeper_workers.roles import play
+sys.path.pop()
+play(*sys.argv[2:])
+"""
+
+
+@dataclass
+class Child:
+    pid: int
+    popen: subprocess.Popen[bytes] | None = None
+    status: int | None = None
+    """Once it has been reaped: its exit code, or minus the signal that ended it."""
+
+    def poll(self, *, wait: bool = False) -> int | None:
+        if self.status is None and self.popen:
+            self.status = self.popen.wait() if wait else self.popen.poll()
+        elif self.status is None:
+            pid, status = os.waitpid(self.pid, 0 if wait else os.WNOHANG)
+            self.status = os.waitstatus_to_exitcode(status) if pid else None
+        return self.status
+
+
+def start_interpreter(
+    role: str, env: Mapping[str, str] | None = None, **options: Any
+) -> tuple[Child, Channel]:
+    """Start a new Python that plays `role`, in a session of its own."""
+    ours, theirs = socket.socketpair()
+    root = str(Path(__file__).parents[2])
+    arguments = [sys.executable, "-c", _BOOT, root, role, str(theirs.fileno())]
+    with theirs:
+        if sys.platform == "win32":
+            options.update(stdin=subprocess.PIPE, creationflags=subprocess.CREATE_NEW_PROCESS_GROUP)
+            popen = subprocess.Popen(arguments, env=env, **options)
+            popen.stdin.write(theirs.share(popen.pid))
+            popen.stdin.close()
+        else:
+            options.update(pass_fds=[theirs.fileno()], start_new_session=True)
+            popen = subprocess.Popen(arguments, env=env, **options)
+    return Child(popen.pid, popen), Channel(ours)
+
+
+def inherited_channel(descriptor: int) -> Channel:
+    """The other end of what `start_interpreter` returned."""
+    if sys.platform == "win32":
+        return Channel(socket.fromshare(sys.stdin.buffer.read()))
+    os.set_inheritable(descriptor, False)
+    return Channel(socket.socket(fileno=descriptor))
+
+
+def fork(work: Callable[[], object]) -> Child:
+    """Run `work` in a copy of this process, which never returns to our callers."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if pid := os.fork():
+        return Child(pid)
+    try:
+        work()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def in_forked_children(action: Callable[[], object]) -> None:
+    if not WINDOWS:
+        os.register_at_fork(after_in_child=action)
+
+
+def reap(children: Iterable[Child]) -> None:
+    """Collect every child that has ended, adopted ones too, and note the known ones' statuses."""
+    known = {child.pid: child for child in children if child.status is None}
+    if not LINUX:
+        for child in known.values():
+            child.poll()
+        return
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if found := known.get(ended[0]):
+                found.status = os.waitstatus_to_exitcode(ended[1])
+                if found.popen:
+                    found.popen.returncode = found.status
+
+
+def send_signal(pids: Iterable[int], number: int | None) -> None:
+    for pid in pids if number else ():
+        with contextlib.suppress(OSError):
+            os.kill(pid, number or 0)
+
+
+def signal_group(leader: int, number: int) -> None:
+    send_signal([leader if WINDOWS else -leader], number)
+
+
+def adopt_orphans() -> None:
+    """Whatever descends from this process stays below it, after `setsid` or a double fork too."""
+    if LINUX and _libc:
+        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    if LINUX and _libc:
+        _libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def leave_process_group() -> None:
+    """Signals sent to this process's group, and by the terminal, then reach nobody else."""
+    if not WINDOWS and os.getpgrp() != os.getpid():
+        os.setsid()
+
+
+def flush_c_streams() -> None:
+    if _libc:
+        _libc.fflush(None)
+
+
+def exit_like(status: int) -> NoReturn:
+    """End as a child with this status did."""
+    if status < 0 and not WINDOWS:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    os._exit(status if status >= 0 else 128 - status)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port: int = probe.getsockname()[1]
+        return port
+
+
+def usable_cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class Descendants:
+    """Finds the processes below this one."""
+
+    def __init__(self) -> None:
+        self._strangers: set[tuple[int, int]] = set()
+        self._seen: set[psutil.Process] = set()
+
+    def find(self, *, but: Iterable[int] = ()) -> set[int]:
+        """All of them, less the trees below the pids in `but`."""
+        parents = self._parents_on_linux() if LINUX else self._parents_elsewhere()
+        spared = set(but)
+        return _below({os.getpid()}, {p: up for p, up in parents.items() if p not in spared})
+
+    def kill(self, *, but: Iterable[int] = ()) -> bool:
+        """Whether there were any."""
+        found = self.find(but=but)
+        send_signal(found, signals.KILL)
+        return bool(found)
+
+    def _parents_on_linux(self) -> dict[int, int]:
+        # A busy machine has thousands of processes, and one that is not ours never will be, so
+        # each is read once. A reused pid has a new inode.
+        with os.scandir("/proc") as entries:
+            present = {(int(e.name), e.inode()) for e in entries if e.name.isdigit()}
+        self._strangers &= present
+        parents = {}
+        for pid, _ in present - self._strangers:
+            with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb", 0) as f:
+                parents[pid] = int(f.read(512).rpartition(b")")[2].split()[1])
+        roots = {0} | {pid for pid, _ in self._strangers}
+        foreign = _below(roots, {pid: up for pid, up in parents.items() if pid != os.getpid()})
+        self._strangers |= {entry for entry in present if entry[0] in foreign}
+        return parents
+
+    def _parents_elsewhere(self) -> dict[int, int]:
+        # Nothing adopts orphans here, so whoever was once seen below us is remembered.
+        self._seen |= set(psutil.Process().children(recursive=True))
+        self._seen = {process for process in self._seen if process.is_running()}
+        return {process.pid: os.getpid() for process in self._seen}
+
+
+def _below(roots: set[int], parents: Mapping[int, int]) -> set[int]:
+    found: set[int] = set()
+    while roots := {pid for pid, parent in parents.items() if parent in roots} - found:
+        found |= roots
+    return found

@@ -1,0 +1,109 @@
+"""The signals that matter here, and a way to wait for them among sockets."""
+
+from __future__ import annotations
+
+import faulthandler
+import signal
+import socket
+from collections.abc import Callable
+from types import FrameType
+
+from sweeper_workers.system import LINUX, WINDOWS
+
+Handler = Callable[[int, FrameType | None], None]
+
+STOPS: tuple[int, ...] = tuple(
+    getattr(signal, name)
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
+    if hasattr(signal, name)
+)
+"""What terminals and schedulers send to end a job."""
+
+KILL: int = getattr(signal, "SIGKILL", signal.SIGTERM)
+CONTINUE: int | None = getattr(signal, "SIGCONT", None)
+CHILD: int | None = getattr(signal, "SIGCHLD", None)
+
+# Training code has uses for SIGUSR2, but hardly for a real-time signal.
+DUMP_STACKS: int | None = signal.SIGRTMAX - 1 if LINUX else getattr(signal, "SIGUSR2", None)
+
+
+def name_of(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def heeded_stops() -> list[int]:
+    """All stops but a SIGHUP that is ignored, as under nohup."""
+    return [
+        number
+        for number in STOPS
+        if name_of(number) != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN
+    ]
+
+
+def handle_stops(handler: Handler | signal.Handlers) -> None:
+    for number in heeded_stops():
+        signal.signal(number, handler)
+
+
+def ignore(number: int, frame: FrameType | None) -> None:
+    """Unlike SIG_IGN, this is not passed on to the programs that we start."""
+
+
+def dump_stacks_on_request(descriptor: int) -> None:
+    """From C, so that it works while the interpreter is stuck."""
+    faulthandler.enable(descriptor, all_threads=True)
+    if not WINDOWS and DUMP_STACKS:
+        faulthandler.register(DUMP_STACKS, descriptor, all_threads=True)
+
+
+def relay_stack_requests(handler: Handler) -> None:
+    if not WINDOWS and DUMP_STACKS:
+        faulthandler.unregister(DUMP_STACKS)
+        signal.signal(DUMP_STACKS, handler)
+
+
+class Wakeup:
+    """Readable once a signal that has a Python handler arrives, whoever set that handler."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+        self._previous = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+
+    def fileno(self) -> int:
+        return self._reader.fileno()
+
+    def take(self) -> list[int]:
+        try:
+            return list(self._reader.recv(4096))
+        except OSError:
+            return []
+
+    def close(self) -> None:
+        signal.set_wakeup_fd(self._previous)
+        self._reader.close()
+        self._writer.close()
+
+
+def child_wakeup() -> Wakeup:
+    """For a supervisor: wakes it when a child ends, and lets no stop signal end it.
+
+    A scheduler signals every process of a job; it is for the coordinator to say what follows.
+    """
+    handle_stops(ignore)
+    if CHILD:
+        signal.signal(CHILD, ignore)
+    return Wakeup()
+
+
+def restore_defaults() -> None:
+    """Give a forked child the handlers that a new interpreter would have."""
+    signal.set_wakeup_fd(-1)
+    handle_stops(signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if CHILD and signal.getsignal(CHILD) is ignore:
+        signal.signal(CHILD, signal.SIG_DFL)

@@ -1,0 +1,69 @@
+"""A trial's checkpoints. The file `latest` names the newest whole one, and is replaced last."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from sweeper_workers.system import files
+
+_PREFIX = "checkpoint-"
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._pointer = folder / "latest"
+
+    @property
+    def last(self) -> Path | None:
+        try:
+            path = self._folder.parent / os.fsdecode(self._pointer.read_bytes())
+        except FileNotFoundError:
+            return None
+        return path if path.exists() else None
+
+    @contextlib.contextmanager
+    def write(self) -> Iterator[Path]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        taken = [int(path.name.removeprefix(_PREFIX)) for path in self._all()]
+        new = self._folder / f"{_PREFIX}{max(taken, default=0) + 1}"
+        new.mkdir()
+        try:
+            yield new
+            self.mark(new)
+        finally:
+            last = self.last
+            for other in self._all():
+                if other != last:
+                    shutil.rmtree(other, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def write_and_discard(self) -> Iterator[Path]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+            yield Path(scratch)
+
+    def mark(self, path: Path) -> None:
+        path = Path(os.path.abspath(path))
+        if not path.exists():
+            raise FileNotFoundError(f"{path} does not exist: mark a checkpoint after writing it")
+        for written in (*(path.rglob("*") if path.is_dir() else ()), path, path.parent):
+            if written.is_file() or written.is_dir():
+                files.sync(written)
+        with contextlib.suppress(ValueError):
+            path = path.relative_to(self._folder.parent)  # The study folder may be moved.
+        self._folder.mkdir(parents=True, exist_ok=True)
+        partial = self._pointer.with_suffix(".partial")
+        partial.write_bytes(os.fsencode(path))
+        files.sync(partial)
+        partial.replace(self._pointer)
+        files.sync(self._folder)
+
+    def _all(self) -> list[Path]:
+        found = self._folder.glob(f"{_PREFIX}*")
+        return [path for path in found if path.name.removeprefix(_PREFIX).isdigit()]

@@ -1,0 +1,135 @@
+"""Loads the objective: by importing it, or from the parcel that the coordinator packed."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.machinery
+import importlib.util
+import mmap
+import pickle
+import struct
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, BinaryIO
+
+from sweeper_workers.job import Parcel, Reference
+
+PARCEL_VARIABLE = "SWEEPER_PARCEL"
+_ALIGNMENT = 64
+
+
+@dataclass
+class Loaded:
+    call: Callable[[Any], Any]
+    namespace: dict[str, Any]
+    """The objective's globals."""
+
+
+def load(objective: Reference | Parcel, arguments: dict[str, Any]) -> Loaded:
+    if isinstance(objective, Parcel):
+        function, packed_arguments = _adopt_script(objective.path)
+        arguments = arguments | packed_arguments
+    else:
+        function = _resolve(objective)
+    if not callable(function):
+        raise TypeError(f"the objective must be a function, not {type(function).__name__}")
+    return Loaded(functools.partial(function, **arguments), globals_of(function))
+
+
+def innermost(objective: Any) -> Any:
+    """The function behind partials, methods, decorators and callable objects."""
+    for _ in range(100):
+        if isinstance(objective, functools.partial):
+            objective = objective.func
+        elif inner := getattr(objective, "__wrapped__", getattr(objective, "__func__", None)):
+            objective = inner
+        elif not hasattr(objective, "__code__") and hasattr(type(objective).__call__, "__code__"):
+            objective = type(objective).__call__
+        else:
+            break
+    return objective
+
+
+def globals_of(objective: Any) -> dict[str, Any]:
+    namespace: dict[str, Any] = getattr(innermost(objective), "__globals__", {})
+    return namespace
+
+
+def _resolve(reference: Reference) -> Any:
+    module = _import_file(reference) if reference.file else importlib.import_module(reference.module)
+    try:
+        return functools.reduce(getattr, reference.attribute.split("."), module)
+    except AttributeError:
+        defined = [
+            name
+            for name, value in vars(module).items()
+            if callable(value) and getattr(value, "__module__", None) == module.__name__
+        ]
+        raise AttributeError(
+            f"{reference.file or reference.module} has no `{reference.attribute}`; "
+            f"it defines: {', '.join(defined) or 'no function'}"
+        ) from None
+
+
+def _import_file(reference: Reference) -> ModuleType:
+    assert reference.file
+    name = reference.module
+    if loaded := sys.modules.get(name):
+        if getattr(loaded, "__file__", None) == reference.file:
+            return loaded
+        name = f"{name}_objective"  # The file is named like a module that is in use.
+    loader = importlib.machinery.SourceFileLoader(name, reference.file)
+    spec = importlib.util.spec_from_file_location(name, reference.file, loader=loader)
+    assert spec
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    # Cached bytecode would miss an edit that kept the file's size and its second.
+    exec(loader.source_to_code(loader.get_data(reference.file), reference.file), vars(module))
+    return module
+
+
+def _adopt_script(path: str) -> tuple[Any, dict[str, Any]]:
+    """Unpack the parcel, and have this process's spawned children do the same.
+
+    They would otherwise run the script again: but a notebook has no file, a script may have no
+    guard, and what it defines under one would be missing.
+    """
+    contents = unpack(path)
+    spec = importlib.machinery.ModuleSpec("sweeper_workers.trial.main_again", None)
+    sys.modules["__main__"].__spec__ = spec
+    return contents
+
+
+_script_globals: dict[str, Any] = {}
+
+
+def script_globals() -> dict[str, Any]:
+    """What the functions of the user's script get as their globals when they are unpickled."""
+    return _script_globals
+
+
+def unpack(path: str, namespace: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    """Put what the script defined into `namespace`. Returns the objective and its arguments."""
+    global _script_globals
+    _script_globals = vars(sys.modules["__main__"]) if namespace is None else namespace
+    with open(path, "rb") as file:
+        # Arrays are views of this private mapping: shared by all trials until one writes.
+        view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+    parts, position = [], 0
+    while position < len(view):
+        (size,) = struct.unpack_from("<Q", view, position)
+        parts.append(view[position + _ALIGNMENT : position + _ALIGNMENT + size])
+        position += _ALIGNMENT + size + -size % _ALIGNMENT
+    objective, arguments, definitions = pickle.loads(parts[0], buffers=parts[1:])
+    _script_globals.update(definitions)
+    return objective, arguments
+
+
+def write_parcel(file: BinaryIO, parts: Sequence[memoryview]) -> None:
+    """The pickle, then its out-of-band buffers, each aligned behind its size."""
+    for part in parts:
+        file.write(struct.pack("<Q", part.nbytes).ljust(_ALIGNMENT, b"\0"))
+        file.write(part)
+        file.write(bytes(-part.nbytes % _ALIGNMENT))

@@ -1,0 +1,189 @@
+"""The life of a trial's process: wait, load the objective, run it once, deliver, exit."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from types import FrameType
+from typing import Any, NoReturn
+
+from sweeper_workers.job import Command, Parcel
+from sweeper_workers.messages import Result
+from sweeper_workers.orders import Begun, Briefing, Done, Stale, Start
+from sweeper_workers.system import files, memory, processes, signals
+from sweeper_workers.trial import failures, loading, plain, shutdown, switches, usage
+from sweeper_workers.trial.client import TICKET_VARIABLE, Client, Ticket, set_current
+from sweeper_workers.trial.command import CommandRun, Pruned
+from sweeper_workers.trial.connection import Connection, Dismissed
+from sweeper_workers.trial.imports import ImportWatch
+from sweeper_workers.trial.script import Host
+from sweeper_workers.wire import Channel, Message, encode
+
+
+class Terminated(BaseException):
+    """Raised in the objective by a stop signal, so that its `finally` blocks run."""
+
+
+class Runner:
+    def __init__(self, channel: Channel, briefing: Briefing) -> None:
+        self._keeper = channel
+        self._keeper_lock = threading.RLock()
+        self._job = briefing.job
+        self._watch = ImportWatch(briefing, self._tell)
+        self._connection = Connection(self._job.endpoint, may_run_ahead=True)
+        self._pid = self._speaker = os.getpid()
+        self._interruptible = False
+        self._client: Client | None = None
+        self._loaded: loading.Loaded | None = None
+
+    def run(self) -> NoReturn:
+        self._prepare()
+        order = self._keeper.receive()
+        if not isinstance(order, Start):
+            os._exit(0)
+        self._enter(order)
+        result = self._attempt()
+        if os.getpid() != self._pid:
+            os._exit(1 if result.failure else 0)  # The objective forked, and its child returned.
+        self._deliver(result)
+        self._leave(1 if result.failure else 0)
+
+    def _prepare(self) -> None:
+        """All that can be done ahead, while the slot's previous trial still runs."""
+        processes.leave_process_group()
+        processes.die_with_parent()
+        memory.volunteer_for_oom_killer()
+        signals.restore_defaults()
+        signals.handle_stops(self._on_stop)
+        self._heard = signals.Wakeup()
+        processes.in_forked_children(self._in_forked_child)
+        self._connection.open()
+        shutdown.disown_inherited()
+        self._inherited_modules = set(sys.modules) - {"__main__"}
+        self._gauge = usage.Gauge(self._pid)
+
+    def _enter(self, order: Start) -> None:
+        job = self._job
+        self._order = order
+        self._connection.token = order.token
+        self._log = files.open_to_append(order.log)
+        if not job.foreground:
+            os.dup2(self._log, 1)
+            os.dup2(self._log, 2)
+        for stream in (sys.stdout, sys.stderr):
+            stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+        signals.dump_stacks_on_request(self._log)
+        ticket = Ticket(endpoint=job.endpoint, token=order.token, stall=job.limits.stall)
+        os.environ.update(order.env, **{TICKET_VARIABLE: encode(ticket).decode()})
+        if isinstance(job.objective, Parcel):
+            os.environ[loading.PARCEL_VARIABLE] = job.objective.path
+        self._rank = int(order.env.get("RANK", 0))
+        self._watch.install()
+
+    def _attempt(self) -> Result:
+        try:
+            try:
+                self._interruptible = True
+                switches.apply(
+                    self._job.switches, self._order.seed, self._order.gpu_share, self._watch
+                )
+                return Result(values=self._run_objective())
+            finally:
+                self._interruptible = False
+        except Dismissed:
+            return Result(pruned=True)
+        except BaseException as error:
+            pruned = isinstance(error, Pruned) or _is_optunas_pruning(error)
+            return Result(pruned=True) if pruned and self._client else self._explain(error)
+
+    def _run_objective(self) -> tuple[float, ...] | None:
+        job = self._job
+        if isinstance(job.objective, Command):
+            host = Host(self._watch, self._log, job.debug, self._lend_voice, self._leave)
+            return CommandRun(job.objective, self._begin(), host, job.limits.grace).run()
+        self._loaded = loading.load(job.objective, job.objective_args)
+        # Only now, for it imports NumPy, and the user's module may first set its environment.
+        from sweeper_workers.trial.trial import current_trial
+
+        self._watch.share()
+        assignment = self._begin().assignment
+        self._loaded.namespace.update(assignment.carried)
+        returned = self._loaded.call(current_trial())
+        return None if self._rank else plain.objective_values(returned, len(assignment.directions))
+
+    def _begin(self) -> Client:
+        self._client = Client(self._connection, self._job.limits.stall)
+        self._client.gauge = self._gauge
+        set_current(self._client)
+        self._tell(Begun())
+        return self._client
+
+    def _explain(self, error: BaseException) -> Result:
+        failure = failures.describe(error)
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+        with contextlib.suppress(OSError):
+            os.write(self._log, failure.traceback.encode())
+        if self._job.debug:
+            failures.debug(error)
+        return Result(failure=failure)
+
+    def _deliver(self, result: Result) -> None:
+        particulars: dict[str, Any] = {"rank": self._rank}
+        with contextlib.suppress(Exception):
+            particulars["peak_gpu_memory"] = usage.gpu_peak()
+        particulars["signals"] = tuple(n for n in self._heard.take() if n in signals.STOPS)
+        with contextlib.suppress(Dismissed):
+            try:
+                carried = {"carried": self._carried()}
+                self._connection.call(result.model_copy(update=particulars | carried))
+            except (TypeError, ValueError) as error:
+                result = self._explain(error)
+                self._connection.call(result.model_copy(update=particulars))
+        self._watch.share()
+        self._tell(Done(failed=result.failure is not None, peak_memory=self._gauge.host()))
+
+    def _carried(self) -> dict[str, Any]:
+        if not (self._client and self._loaded):
+            return {}
+        return {
+            name: plain.plain(self._loaded.namespace.get(name), f"the carried global `{name}`")
+            for name in self._client.assignment.carried
+        }
+
+    def _leave(self, status: int) -> NoReturn:
+        own = sys.modules.keys() - self._inherited_modules
+        self._loaded = None
+        shutdown.leave(status, self._job.limits.grace / 2, own)
+
+    def _tell(self, note: Message) -> None:
+        if os.getpid() != self._speaker:
+            return
+        with self._keeper_lock:
+            self._keeper.send(note)
+        if isinstance(note, Stale):
+            os._exit(1)
+
+    def _lend_voice(self) -> None:
+        """Called in the child that runs a script, whose imports are the ones that matter."""
+        self._speaker = os.getpid()
+
+    def _on_stop(self, number: int, frame: FrameType | None) -> None:
+        # Once only: a scheduler's signal and then the keeper's must not cut a `finally` short.
+        if self._interruptible:
+            self._interruptible = False
+            raise Terminated(signals.name_of(number))
+
+    def _in_forked_child(self) -> None:
+        """Pools end their workers with SIGTERM, and expect them to die of it."""
+        if signal.getsignal(signal.SIGTERM) == self._on_stop:
+            signals.restore_defaults()
+        signal.set_wakeup_fd(-1)
+
+
+def _is_optunas_pruning(error: BaseException) -> bool:
+    optuna = sys.modules.get("optuna")
+    return isinstance(error, getattr(optuna, "TrialPruned", ()))

@@ -1,0 +1,130 @@
+"""Ends a process as Python would, but without tearing down thousands of library modules."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import io
+import os
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
+from typing import Any, NoReturn
+
+from sweeper_workers.libraries import is_library_file
+from sweeper_workers.system import processes
+
+_IOBase: Any = io.IOBase.__base__  # Unlike the abstract class, it is quick to test for.
+_finalize: Any = weakref.finalize
+
+_template_cleanups: list[Callable[[], object]] = []
+_inherited: list[object] = []
+
+
+@contextlib.contextmanager
+def keeping_cleanups() -> Iterator[None]:
+    """While the template imports: keep to itself the exit handlers that remove its files.
+
+    Trials share those files, so the first to end must not remove them. They do run the other
+    handlers, such as logging's flush.
+    """
+    real = atexit.register
+
+    def register(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        removes = isinstance(getattr(function, "__self__", None), tempfile.TemporaryDirectory) or any(
+            isinstance(arg, str | os.PathLike) and os.path.exists(arg) for arg in args
+        )
+        if removes and not _inherited:
+            _template_cleanups.append(lambda: function(*args, **kwargs))
+            return function
+        return real(function, *args, **kwargs)
+
+    atexit.register = register  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        atexit.register = real
+
+
+def leave_template() -> NoReturn:
+    folders = [
+        finalizer
+        for finalizer in _finalize._registry
+        if isinstance((finalizer.peek() or [None])[0], tempfile.TemporaryDirectory)
+    ]
+    for cleanup in (*_template_cleanups, *folders):
+        with contextlib.suppress(Exception):
+            cleanup()
+    os._exit(0)
+
+
+def disown_inherited() -> None:
+    """The finalizers of the template's objects are not a trial's to run, and torch has many."""
+    _inherited.append(_finalize._registry)
+    _finalize._registry = {}
+    gc.freeze()
+
+
+def leave(status: int, patience: float, own_modules: Iterable[str]) -> NoReturn:
+    """Wait a while for threads, run exit handlers, close files, and exit."""
+    try:
+        _join_threads(patience)
+        atexit._run_exitfuncs()
+        _flush(_open_files())
+        threading.excepthook = lambda _: None  # Daemon threads are about to lose their globals.
+        for name in own_modules:
+            _clear(sys.modules.get(name))
+        _close(_open_files())
+        _flush([sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__])
+        processes.flush_c_streams()
+    finally:
+        os._exit(status)
+
+
+def _join_threads(patience: float) -> None:
+    if threading.active_count() == 1:
+        return
+    deadline = time.monotonic() + patience
+    # These tell thread pools to finish. They may block, as the threads may.
+    for callback in reversed(getattr(threading, "_threading_atexits", ())):
+        teller = threading.Thread(target=callback, daemon=True)
+        teller.start()
+        teller.join(max(0.0, deadline - time.monotonic()))
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.current_thread():
+            thread.join(max(0.0, deadline - time.monotonic()))
+            if thread.is_alive():
+                with contextlib.suppress(Exception):
+                    print(f"sweeper: left thread {thread.name!r} running", file=sys.stderr)
+
+
+def _clear(module: object) -> None:
+    """Drop the user's globals, so that archives and temporary files in them are finished."""
+    if isinstance(module, ModuleType) and not is_library_file(vars(module).get("__file__") or ""):
+        names = [name for name in vars(module) if not name.startswith("__")]
+        code = (ModuleType, type, type(_clear))  # Their __del__ methods may need these.
+        vars(module).update({n: None for n in names if not issubclass(type(vars(module)[n]), code)})
+
+
+def _open_files() -> list[Any]:
+    """The trial's own: the collector does not list what was frozen before it began."""
+    return [item for item in gc.get_objects() if issubclass(type(item), _IOBase)]
+
+
+def _flush(files: Iterable[Any]) -> None:
+    for file in files:
+        with contextlib.suppress(Exception):
+            file.flush()
+
+
+def _close(files: Iterable[Any]) -> None:
+    """Compressed files write their last block only when closed."""
+    layered = [file for file in files if type(file).__module__ in ("gzip", "bz2", "lzma")]
+    for file in layered:
+        with contextlib.suppress(Exception):
+            file.close()
