@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -26,6 +27,9 @@ _TAG = "tag:yaml.org,2002:"
 _TEXT_TAGS = ("str", "timestamp", "value", "merge", "yaml")
 _VERBATIM = ("name", "dir", "env", "command")
 """Settings that hold only text, where `1.10` and `007` must stay as they were written."""
+
+_PASTED_SPACES = re.compile(r"(?:^|(?<=[:,-]))[ \xa0]+", re.MULTILINE)
+"""Web pages put no-break spaces where YAML needs plain ones."""
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
@@ -104,13 +108,18 @@ def _decode(content: bytes) -> str:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise _at(line, "is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return _PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), text)
 
 
 def _syntax_mistake(error: MarkedYAMLError, text: str) -> Invalid:
     mark = error.problem_mark or error.context_mark
-    source = text.split("\n")[mark.line :][:1] or [""]
-    if "\t" in source[0]:
+    nearby = [line.strip(" ") for line in text.split("\n")[max(mark.line - 1, 0) : mark.line + 1]]
+    if any(line.startswith("```") for line in nearby):
+        fix = "remove Markdown's ``` lines"
+    elif any(line.startswith(("//", "/*")) for line in nearby):
+        fix = "begin comments with `#`"
+    elif any("\t" in line for line in nearby):
         fix = "use spaces in place of tabs"
     elif error.context_mark and error.context_mark.line < mark.line:
         fix = f"check the indentation, colons and brackets from line {error.context_mark.line + 1}"
@@ -170,7 +179,8 @@ class _Builder:
             return [self.build(item, (*path, index)) for index, item in enumerate(node.value)]
         if isinstance(node, ScalarNode) and tag in ("null", "bool", "int", "float", *_TEXT_TAGS):
             verbatim = bool(path) and path[0] in _VERBATIM and tag != "null"
-            if not verbatim and tag not in _TEXT_TAGS:
+            # Python refuses to print an integer of thousands of digits.
+            if not verbatim and tag not in _TEXT_TAGS and len(node.value) < 1000:
                 with suppress(ValueError, KeyError, IndexError):
                     return self._yaml.constructor.construct_object(node)
             return _text(node)

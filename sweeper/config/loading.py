@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -83,8 +84,9 @@ def _assigned(text: str, path: KeyPath) -> Any:
         document = parse(text, path)
         Mistakes(each._replace(path=each.path[1:]) for each in document.duplicates).raise_if_any()
         return document.values
-    with Mistakes().under():
-        if "#" not in text and not isinstance(value := parse(text, path).values, str | list | dict):
+    with suppress(Invalid):
+        value = parse(text, path).values
+        if text and "#" not in text and not isinstance(value, str | list | dict):
             return value
     return text
 

@@ -7,8 +7,9 @@ from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
 HIDDEN = "***"
 
-# People leave `@`, `/` and `#` in a password unescaped, so it runs to the last `@` that can end it.
-_USER_INFO = re.compile(r"(://[^:/\s]*:)(?!\d+[/?])((?:(?![?&][\w.-]+=|://).)+)(?=@)")
+# People leave `@`, `/` and `#` in a password unescaped, so it runs to the last `@` before a query.
+# Digits that lead up to a query are a port.
+_USER_INFO = re.compile(r"(://[^:/\s]*:)(?!\d+(?:/[^@?]*)?\?)([^@]+(?:@[^@?\s]*)*)(?=@)")
 _QUERY = re.compile(
     r"((?:[?&;]|%3B)[\w.-]{0,40}(?:password|passwd|pwd|secret|token|key|signature|sig)(?:=|%3D))"
     r"((?:(?!%3B)[^&\s])+)",

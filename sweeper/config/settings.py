@@ -15,7 +15,7 @@ from sweeper.config.mistakes import closest, printable
 from sweeper.config.plain import plain
 from sweeper.config.reference import reference_to
 from sweeper.config.secrets import HIDDEN
-from sweeper.config.space import Dimension
+from sweeper.config.space import Choices, Dimension
 from sweeper_workers.job import Command, Metric, Reference
 
 
@@ -98,7 +98,13 @@ class Settings(BaseModel):
             for name in dict.fromkeys(name for params in self.enqueue for name in params)
             if name not in self.space and (match := closest(name, self.space))
         ]
-        if self.command:
+        if not self.command:
+            found += [
+                f"`{name}` has the text 'None' as a choice; write `null` for Python's None"
+                for name, dimension in self.space.items()
+                if isinstance(dimension, Choices) and "None" in dimension.values
+            ]
+        else:
             used = placeholders_of(self.command)
             if "micro_batch" in used and isinstance(self.micro_batch_of, str):
                 used.add(self.micro_batch_of)

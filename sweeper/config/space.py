@@ -107,7 +107,10 @@ class Floats(Dimension):
 
     @property
     def distribution(self) -> FloatDistribution:
-        return FloatDistribution(self.low, self.high, log=self.log, step=self.step)
+        with warnings.catch_warnings():
+            # Optuna warns when it brings `high` down to the last step that fits.
+            warnings.simplefilter("ignore")
+            return FloatDistribution(self.low, self.high, log=self.log, step=self.step)
 
     def read(self, value: Any) -> float:
         number = float(readers.number(value))
@@ -230,10 +233,7 @@ def _read_range(value: Mapping[Any, Any]) -> Dimension:
         "has more steps than Optuna can tell apart; narrow it, or use `type: float` with no `step`",
     )
     mistakes.raise_if_any()
-    # As in Optuna, `high` comes down to the last step that fits.
     if whole:
         steps = range(int(low), int(high) + 1, int(step or 1))
         return Integers(steps[0], steps[-1], log, steps.step)
-    if step:
-        return Floats(float(low), _Steps(low, high, step)[-1], log, float(step))
-    return Floats(float(low), float(high), log)
+    return Floats(float(low), float(high), log, float(step) if step else None)

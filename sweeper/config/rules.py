@@ -1,0 +1,178 @@
+"""The rules that span several keys."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from optuna.pruners import NopPruner
+from optuna.samplers import CmaEsSampler
+
+from sweeper.config.algorithms import Choice
+from sweeper.config.command import (
+    BATCH_PLACEHOLDERS,
+    TRIAL_PLACEHOLDERS,
+    placeholders_of,
+    torchrun_ranks,
+)
+from sweeper.config.mistakes import Invalid, KeyPath, Mistakes, closest, suggestion
+from sweeper.config.settings import Settings
+from sweeper.config.space import Choices, Dimension, Floats, read_dimension
+from sweeper_workers.placeholders import names_in
+
+
+class Rules:
+    """A key that could not be read has its default here, so no rule may blame others for that."""
+
+    def __init__(self, settings: Settings, values: Mapping[str, Any], mistakes: Mistakes) -> None:
+        self.settings = settings
+        self.values = values
+        self.add = mistakes.add
+        self.under = mistakes.under
+        self.unread = {mistake.path[0] for mistake in mistakes}
+        # One bad dimension must not hide the mistakes that concern the others.
+        self.parameters = self._names_under("space")
+        self.space: dict[str, Dimension] = {}
+        for name in self.parameters:
+            with suppress(Invalid):
+                self.space[name] = read_dimension(values["space"][name])
+
+    def check(self, in_python: bool) -> None:
+        self._program(in_python)
+        self._objectives()
+        self._grid()
+        self._gpus()
+        self._memory()
+        if self.settings.command:
+            self._command(self.settings.command)
+            self._placeholders(self.settings.command)
+            self._micro_batch(self.settings.command)
+
+    def enqueued(self) -> tuple[dict[str, Any], ...]:
+        """A name that the space lacks is let through, since the objective may suggest it."""
+        enqueued = tuple(dict(params) for params in self.settings.enqueue)
+        for index, params in enumerate(enqueued):
+            for name in filter(self.space.__contains__, params):
+                with self.under("enqueue", index, name):
+                    params[name] = self.space[name].read(params[name])
+        return enqueued
+
+    def _names_under(self, key: str) -> list[str]:
+        entries = self.values.get(key)
+        names = entries if isinstance(entries, Mapping) else ()
+        return [name for name in names if isinstance(name, str)]
+
+    def _program(self, in_python: bool) -> None:
+        has_function = in_python or "objective" in self.settings.given
+        if "command" in self.settings.given:
+            if has_function:
+                self.add(("command",), "cannot go with an objective; keep one of the two")
+        elif has_function:
+            for key, instead in {
+                "metric": "return the value from the objective",
+                "fallbacks": "call `trial.fallback(name, choices)` in the objective",
+                "micro_batch_of": "call `trial.micro_batch(batch_size)` in the objective",
+            }.items():
+                if getattr(self.settings, key):
+                    self.add((key,), f"goes only with `command`; {instead}")
+        elif not any(self._is_in_doubt(key) for key in ("objective", "command")):
+            self.add(("objective",), "is missing; add `objective: train.py:function` or `command`")
+
+    def _is_in_doubt(self, key: str) -> bool:
+        """Whether the key, or a likely misspelling of it, already has a mistake."""
+        return any(closest(str(each), Settings.model_fields) == key for each in self.unread)
+
+    def _objectives(self) -> None:
+        settings, count = self.settings, len(self.settings.direction)
+        if settings.metric and len(settings.metric) != count and not self._is_in_doubt("direction"):
+            message = f"has {len(settings.metric)} and `direction` has {count}; give one for each"
+            self.add(("metric",), message)
+        if count == 1:
+            return
+        several = "cannot work with several objectives"
+        if settings.target is not None:
+            self.add(("target",), f"{several}; remove it")
+        sampler, pruner = settings.sampler, settings.pruner
+        if isinstance(sampler, CmaEsSampler) or getattr(sampler, "name", None) == "cmaes":
+            self.add(("sampler",), f"cmaes {several}; use tpe, nsga2 or gp")
+        prunes = pruner != Choice("none") and not isinstance(pruner, NopPruner)
+        if prunes and "pruner" not in self.unread:
+            self.add(("pruner",), f"pruning {several}; remove it")
+
+    def _grid(self) -> None:
+        if self.settings.sampler != Choice("grid"):
+            return
+        if not self.parameters and not self._is_in_doubt("space"):
+            self.add(("sampler",), "a grid needs its points; list them under `space`")
+        for name, dimension in self.space.items():
+            if dimension.points() is None:
+                self.add(("space", name), "a grid needs points; add `step`, or list the values")
+
+    def _gpus(self) -> None:
+        gpus, share = self.settings.gpus, self.settings.gpus_per_trial
+        if isinstance(gpus, tuple) and share > len(gpus) and not self.settings.ray:
+            message = f"lists {len(gpus)}, but a trial takes {share:g}"
+            self.add(("gpus",), f"{message}; list more, or lower `gpus_per_trial`")
+
+    def _memory(self) -> None:
+        for index, name in enumerate(self.settings.memory_grows_with):
+            if self.settings.command and name not in self.parameters:
+                self._unknown_parameter(("memory_grows_with", index), name)
+
+    def _unknown_parameter(self, path: KeyPath, name: str) -> None:
+        if not self._is_in_doubt("space") or self.parameters:
+            self.add(path, f"`{name}` is not in `space`; {suggestion(name, self.parameters)}")
+
+    def _command(self, command: Sequence[str]) -> None:
+        if self.settings.objective_args:
+            self.add(("objective_args",), "goes only with `objective`; put them in the command")
+        if self.settings.ranks_per_trial > 1 and torchrun_ranks(command):
+            self.add(("ranks_per_trial",), "torchrun starts the ranks itself; remove one of them")
+        # A parameter may be called `seed`, as sweeping over seeds is common. It then fills {seed}.
+        taken = {*TRIAL_PLACEHOLDERS} - {"seed"}
+        if self.settings.micro_batch_of:
+            taken.update(BATCH_PLACEHOLDERS)
+        for key in ("space", "fallbacks"):
+            for name in self._names_under(key):
+                if name in taken:
+                    self.add((key, name), f"{{{name}}} already means something else; rename it")
+                taken.add(name)
+
+    def _placeholders(self, command: Sequence[str]) -> None:
+        if not self.parameters and self._is_in_doubt("space"):
+            return
+        known = [*self.parameters, *self._names_under("fallbacks"), *TRIAL_PLACEHOLDERS]
+        if "micro_batch_of" in self.settings.given:
+            known += BATCH_PLACEHOLDERS
+        files = [("metric", metric.file) for metric in self.settings.metric if metric.file]
+        texts = [("command", argument) for argument in command] + files
+        for key, name in dict.fromkeys((key, name) for key, x in texts for name in names_in(x)):
+            if name in known:
+                continue
+            if name in BATCH_PLACEHOLDERS:
+                fix = "set `micro_batch_of` to the batch size or its parameter"
+            elif match := closest(name.partition(":")[0], known):
+                fix = f"did you mean {{{match}}}?"
+            else:
+                fix = "add it to `space`, or double the braces to keep them"
+            self.add((key,), f"unknown placeholder {{{name}}}; {fix}")
+
+    def _micro_batch(self, command: Sequence[str]) -> None:
+        path, batch = ("micro_batch_of",), self.settings.micro_batch_of
+        if batch and "micro_batch" not in placeholders_of(command):
+            self.add(path, "has no effect; pass {micro_batch} and {grad_accum} in the command")
+        if not isinstance(batch, str):
+            return
+        if batch not in self.parameters:
+            self._unknown_parameter(path, batch)
+        elif batch in self.space and not _holds_batch_sizes(self.space[batch]):
+            self.add(path, f"`{batch}` must take only whole numbers above 0, as a batch size does")
+
+
+def _holds_batch_sizes(dimension: Dimension) -> bool:
+    points = dimension.points()
+    if points is None or isinstance(dimension, Floats):
+        return False
+    lowest = points if isinstance(dimension, Choices) else points[:1]
+    return all(type(point) is int and point > 0 for point in lowest)

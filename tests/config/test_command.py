@@ -1,0 +1,97 @@
+import shlex
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sweeper.config.algorithms import Choice
+from sweeper_workers.job import Command, Metric
+from sweeper_workers.placeholders import fill, names_in
+
+SPACE = "space: {lr: [0.1, 0.2]}\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python x.py --lr {lr} 'a b'",
+        "[python, x.py, --lr, {lr}, a b]",
+        "|\n  python x.py \\\n    --lr {lr} 'a b'",
+        ">\n  python x.py \\\n  --lr {lr} 'a b'",
+    ],
+)
+def test_a_command_is_split_as_a_shell_would(load, command):
+    loaded = load(f"{SPACE}metric: loss\ncommand: {command}")
+    arguments = tuple(shlex.split("python x.py --lr {lr} 'a b'"))
+    assert loaded.program() == Command(arguments=arguments, metrics=(Metric(name="loss"),))
+    assert (loaded.pruner, loaded.warnings()) == (Choice("none"), [])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x | tee log", "`|` needs a shell"),
+        ("x 2>&1", "`2>&1` needs a shell"),
+        ("A=1 x", "under `env`"),
+        ("x 'a", "no closing quotation"),
+        ("x {lrr}", "did you mean {lr}"),
+        ("x {lr:.3f}", "did you mean {lr}"),
+        ("x {micro_batch}", "set `micro_batch_of`"),
+        ("x\nmicro_batch_of: 8", "has no effect"),
+        ("x {micro_batch}\nmicro_batch_of: lr", "whole numbers"),
+        ("x {micro_batch}\nmicro_batch_of: size", "not in `space`"),
+        ("x\nfallbacks: {lr: [1]}", "rename it"),
+        ("x\nmetric: {name: a, pattern: loss}", "one group"),
+        ("x\nmetric: {name: a, pattern: (}", "not a regular expression"),
+        ("x\nmetric: [a, b]", "`direction` has 1"),
+        ("x\nobjective_args: {a: 1}", "only with `objective`"),
+        ("torchrun x.py\nranks_per_trial: 2", "starts the ranks itself"),
+    ],
+)
+def test_a_command_that_cannot_work_is_refused(mistakes, text, message):
+    (line,) = mistakes(f"{SPACE}command: {text}")
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    ("command", "gpus"),
+    [
+        ("torchrun --standalone --nproc-per-node=4 x.py", 4),
+        ("python -m torch.distributed.run --nproc_per_node 2 x.py", 2),
+        ("/env/bin/torchrun x.py", 1),
+        ("python x.py --nproc-per-node 4", 1),
+    ],
+)
+def test_torchrun_gets_a_gpu_for_each_rank(load, command, gpus):
+    assert load(f"command: {command}").gpus_per_trial == gpus
+
+
+def test_unused_parameters_and_a_shared_output_folder_are_warned_of(load):
+    unused, shared = load(
+        "command: x {micro_batch} {grad_accum}\nmicro_batch_of: size\nn_jobs: 2\n"
+        "space: {lr: [1], size: [8]}"
+    ).warnings()
+    assert "never uses `lr`" in unused
+    assert "no {trial_dir}" in shared
+
+
+@pytest.mark.parametrize(
+    ("argument", "names", "filled"),
+    [
+        ("--lr={model.lr}/{on}", ["model.lr", "on"], "--lr=1e-05/True"),
+        ("{sizes}", ["sizes"], '[1, "a", null]'),
+        ("{{on}} {{{on}}}", ["on"], "{on} {True}"),
+        ("${on} ${a:${b:${c}}}", [], "${on} ${a:${b:${c}}}"),
+        ('{"on": {on} } \\d{3} {}', ["on"], '{"on": True } \\d{3} {}'),
+    ],
+)
+def test_placeholders_are_filled_and_other_braces_kept(argument, names, filled):
+    assert names_in(argument) == names
+    assert fill(argument, {"model.lr": 1e-5, "on": True, "sizes": [1, "a", None]}) == filled
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.text("{}a. \\"), st.text("{}a$\\1"))
+def test_doubled_braces_and_values_come_through_unchanged(text, value):
+    escaped = text.replace("{", "{{").replace("}", "}}")
+    assert fill(escaped + "{a}" + escaped, {"a": value}) == text + value + text
