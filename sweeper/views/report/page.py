@@ -19,7 +19,7 @@ MOST_CAUSES = 50
 MOST_NUMBERS = 20
 LONGEST_TRACEBACK = 20_000
 
-_SCRIPTS = ("study.js", "table.js", "plotting.js", "plots.js")
+_SCRIPTS = ("study.js", "table.js", "plotting.js", "axes.js", "plots.js")
 
 
 class _Html(str):

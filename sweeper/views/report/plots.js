@@ -1,7 +1,6 @@
 // The plots, each under the id of its section.
 "use strict";
 
-const NO_RESULTS = "No trial has completed.";
 const MOST_LINES = 2000;
 const MOST_AXES = 14;
 
@@ -23,37 +22,7 @@ function resultDots(some, x, y) {
   return groups.map(([name, belongs, marker]) => dots(name, some.filter(belongs), x, y, marker));
 }
 
-// Where the values of a column lie along an axis. Words get a position each.
-function scaleOf(column, some) {
-  const values = valuesOf(column, some);
-  const distinct = [...new Set(values)].sort(compare);
-  const isNumeric = values.every(isNumber);
-  if (!isNumeric || distinct.length === 1 || (distinct.length <= 6 && values.length > 12)) {
-    const places = new Map(distinct.map((value, index) => [value, index]));
-    const ticks = distinct.filter((_, index) => index % Math.ceil(distinct.length / 16) === 0);
-    return { place: (value) => places.get(value), low: 0, high: distinct.length - 1, ticks };
-  }
-  const isLog = (column.log && distinct[0] > 0) || suitsLog(values);
-  const place = isLog ? Math.log10 : (value) => value;
-  const [low, high] = [place(distinct[0]), place(distinct.at(-1))];
-  const digits = 3 + Math.max(0, Math.floor(Math.log10(Math.abs(high) / (high - low))));
-  const isWhole = values.every(Number.isInteger);
-  const ticks = [0, 0.25, 0.5, 0.75, 1]
-    .map((share) => low + share * (high - low))
-    .map((position) => (isLog ? 10 ** position : position))
-    .map((value) => (isWhole ? Math.round(value) : value));
-  return { place, low, high, ticks: [...new Set(ticks)], digits: Math.min(digits, 15), isLog };
-}
-
-function ticksOf(scale) {
-  return {
-    tickvals: scale.ticks.map((value) => scale.place(value)),
-    ticktext: scale.ticks.map((value) => label(shown(value, scale.digits), 20)),
-  };
-}
-
 function optimisationHistory(objective) {
-  if (!completed.length) return NO_RESULTS;
   const line = { color: colour("lead"), shape: "hv" };
   const record = { name: "best so far", mode: "lines", x: [], y: [], line, hoverinfo: "skip" };
   for (const trial of completed.filter((trial) => !trial.infeasible)) {
@@ -81,8 +50,9 @@ function curves(metric) {
       x: steps,
       y: values,
       mode: steps.length > 1 ? "lines" : "markers",
-      line: { color, width: trial.leads ? 3 : 1.2 },
-      opacity: trial.leads ? 1 : 0.55,
+      line: { color, width: trial.leads && objectives.length === 1 ? 3 : 1.3 },
+      opacity: trial.leads ? 1 : 0.6,
+      legendrank: trial.leads ? 0 : trial.values ? 1 : 2,
       hovertemplate: "%{y} at step %{x}<br>%{meta[0]}<extra></extra>",
       meta: [hoverText(trial)],
       legendgroup: name,
@@ -100,7 +70,6 @@ function curves(metric) {
 }
 
 function pareto(x, y) {
-  if (!completed.length) return NO_RESULTS;
   const title = (objective) => `${objective.name} (${objective.direction})`;
   return {
     traces: resultDots(completed, x.of, y.of),
@@ -109,36 +78,46 @@ function pareto(x, y) {
   };
 }
 
+function parallelAxis(column, lines) {
+  const scale = scaleOf(column, lines);
+  const { tickvals, ticktext } = ticksOf(scale, shortened); // These ticks alone take no HTML.
+  const span = scale.high - scale.low || 1;
+  const unset = scale.low - span / 6;
+  const values = lines.map(column.of).map((value) => (value == null ? unset : scale.place(value)));
+  if (values.includes(unset)) {
+    tickvals.unshift(unset);
+    ticktext.unshift("not set");
+  }
+  const range = [least(values) - span / 50, scale.high + span / 50];
+  return { label: label(column.name, 22), values, tickvals, ticktext, range };
+}
+
 function parallel(objective) {
-  if (!completed.length) return NO_RESULTS;
   if (!document.createElement("canvas").getContext("webgl")) return "This plot needs WebGL.";
-  const ranked = [...completed].sort((a, b) => objective.sign * (objective.of(b) - objective.of(a)));
-  const lines = ranked.filter((_, i) => (ranked.length - 1 - i) % Math.ceil(ranked.length / MOST_LINES) === 0);
+  const ranked = [...completed].sort(
+    (a, b) => objective.sign * (objective.of(a) - objective.of(b)),
+  );
+  const stride = Math.ceil(ranked.length / MOST_LINES);
+  const lines = ranked.filter((_, index) => index % stride === 0).reverse(); // The best on top.
   const used = params.filter((param) => valuesOf(param, lines).length);
   const kept = mostImportantFirst(used, objective).slice(0, MOST_AXES);
-  const dimensions = [...used.filter((param) => kept.includes(param)), ...objectives].map((column) => {
-    const scale = scaleOf(column, lines);
-    const { tickvals, ticktext } = ticksOf(scale);
-    const span = scale.high - scale.low || 1;
-    const unset = scale.low - span / 6;
-    const values = lines.map(column.of).map((value) => (value == null ? unset : scale.place(value)));
-    if (values.includes(unset)) {
-      tickvals.unshift(unset);
-      ticktext.unshift("not set");
-    }
-    const range = [least(values) - span / 50, scale.high + span / 50];
-    return { label: label(column.name, 22), values, tickvals, ticktext, range };
-  });
-  const colorscale = [[0, colour("worst")], [0.75, colour("accent")], [1, colour("lead")]];
+  const columns = [...used.filter((param) => kept.includes(param)), ...objectives];
+  const colorscale = [
+    [0, colour("worst")],
+    [0.75, colour("accent")],
+    [1, colour("lead")],
+  ];
   return {
-    traces: [{
-      type: "parcoords",
-      dimensions,
-      line: { color: lines.map((_, rank) => rank + 1), cmin: 0, cmax: lines.length, colorscale },
-      labelfont: { color: colour("ink"), size: 12 },
-      tickfont: { color: colour("ink"), size: 11 },
-      rangefont: { color: "transparent" },
-    }],
+    traces: [
+      {
+        type: "parcoords",
+        dimensions: columns.map((column) => parallelAxis(column, lines)),
+        line: { color: lines.map((_, rank) => rank + 1), cmin: 0, cmax: lines.length, colorscale },
+        labelfont: { color: colour("ink"), size: 12 },
+        tickfont: { color: colour("ink"), size: 11, shadow: `0 0 3px ${colour("card")}` },
+        rangefont: { color: "transparent" },
+      },
+    ],
     layout: { margin: { l: 80, r: 50, t: 48, b: 12 } },
     note: [
       "Completed trials, from grey (worst) to green (best). Drag along an axis to filter.",
@@ -156,35 +135,38 @@ function importance(objective) {
   const places = shares.map((_, index) => index);
   const ticktext = shares.map(([name]) => label(name, 28));
   return {
-    traces: [{
-      type: "bar",
-      orientation: "h",
-      x: shares.map(([, share]) => share),
-      y: places,
-      width: Math.min(0.7, shares.length / 8),
-      texttemplate: "%{x:.0%}",
-      textposition: "outside",
-      cliponaxis: false,
-      hoverinfo: "skip",
-      marker: { color: colour("accent") },
-    }],
+    traces: [
+      {
+        type: "bar",
+        orientation: "h",
+        x: shares.map(([, share]) => share),
+        y: places,
+        width: Math.min(0.7, shares.length / 8),
+        texttemplate: "%{x:.0%}",
+        textposition: "outside",
+        cliponaxis: false,
+        hoverinfo: "skip",
+        marker: { color: colour("accent") },
+      },
+    ],
     layout: {
       showlegend: false,
       margin: { l: 50, r: 40, t: 28, b: 40 },
       xaxis: axis("share in reaching the best tenth (PED-ANOVA)", { tickformat: ".0%" }),
       yaxis: axis("", { tickvals: places, ticktext, showgrid: false, ticklabelstandoff: 6 }),
     },
-    note: completed.length < 50 ? `A rough guess, from only ${completed.length} completed trials.` : "",
+    note:
+      completed.length < 50 ? `A rough guess, from only ${completed.length} completed trials.` : "",
   };
 }
 
 function slice(param, objective) {
-  if (!completed.length) return NO_RESULTS;
   const some = completed.filter((trial) => param?.of(trial) != null);
   if (!some.length) return param ? "No completed trial has it." : "The trials have no parameters.";
   const scale = scaleOf(param, some);
-  const x = scale.digits ? param.of : (trial) => scale.place(param.of(trial));
-  const options = scale.digits ? { type: scale.isLog ? "log" : "linear" } : ticksOf(scale);
+  const [x, options] = scale.isContinuous
+    ? [param.of, scale.isLog ? logScale(some.map(param.of)) : {}]
+    : [(trial) => scale.place(param.of(trial)), ticksOf(scale, label)];
   return {
     traces: resultDots(some, x, objective.of),
     layout: { xaxis: axis(param.name, options), yaxis: axis(objective.name) },
@@ -237,6 +219,7 @@ function timeline() {
 }
 
 (async function showPlots() {
+  document.body.classList.toggle("no-results", !completed.length);
   const memories = [
     { name: "GPU", of: (trial) => trial.gpuMemory },
     { name: "host", of: (trial) => trial.hostMemory },
@@ -251,10 +234,10 @@ function timeline() {
     memory: { figure: memory, choices: [memories] },
     timeline: { figure: timeline },
   };
-  if (objectives.length === 1) document.getElementById("pareto").remove();
+  document.getElementById("pareto").hidden = objectives.length === 1;
   for (const [id, plot] of Object.entries(plots)) {
     const section = document.getElementById(id);
-    if (section) await showPlot(section, plot).catch(console.error);
+    if (section.offsetParent) await showPlot(section, plot).catch(console.error);
     await new Promise((resume) => setTimeout(resume)); // The page stays usable in between.
   }
   document.body.ariaBusy = "false";

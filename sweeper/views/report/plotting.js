@@ -1,11 +1,14 @@
 // How a plot is put on the page: its controls, its colours, and users' text in it.
 "use strict";
 
-// Plotly reads a subset of HTML in every label and hover text.
+function shortened(text, longest) {
+  return text.length > longest ? `${text.slice(0, longest - 1)}…` : text;
+}
+
+// Plotly reads a subset of HTML in labels and hover texts.
 function label(value, longest = 40) {
-  const text = shown(value).replace(/\s+/g, " ");
-  const short = text.length > longest ? `${text.slice(0, longest - 1)}…` : text;
-  return short.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+  const text = shortened(shown(value), longest);
+  return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 }
 
 function hoverText(trial) {
@@ -39,33 +42,8 @@ function dots(name, some, x, y, marker) {
     y: some.map(y),
     hovertext: some.map(hoverText),
     hoverinfo: "text",
-    marker: { size: trials.length > 500 ? 3 : 7, opacity: 0.75, ...marker },
+    marker: { size: trials.length > 500 ? 4 : 7, opacity: 0.75, ...marker },
   };
-}
-
-// Whether a linear axis would squeeze most of the values against its end.
-function suitsLog(values) {
-  const sorted = values.filter(isNumber).sort((a, b) => a - b);
-  const [low, middle, high] = [sorted[0], sorted[sorted.length >> 1], sorted.at(-1)];
-  return low > 0 && high > 30 * low && high > 10 * middle;
-}
-
-function axis(title, options = {}) {
-  const rule = colour("rule");
-  return {
-    title: { text: label(title), standoff: 8 },
-    gridcolor: rule,
-    linecolor: rule,
-    zeroline: false,
-    automargin: true,
-    exponentformat: "e",
-    minorloglabels: "complete",
-    ...options,
-  };
-}
-
-function countingAxis(title, highest, options = {}) {
-  return axis(title, { tickformat: ",d", dtick: highest < 8 ? 1 : undefined, ...options });
 }
 
 // `plot.figure` takes one option from each of `plot.choices`. It returns a sentence that says why
@@ -94,7 +72,7 @@ function showPlot(section, plot) {
     logSwitch.hidden = !(figure.logValues && least(figure.logValues.filter(isNumber)) > 0);
     if (area.hidden) return;
     log.checked = !logSwitch.hidden && (wantsLog ?? suitsLog(figure.logValues));
-    if (log.checked) figure.layout.yaxis.type = "log";
+    if (log.checked) Object.assign(figure.layout.yaxis, logScale(figure.logValues));
     await Plotly.newPlot(area, figure.traces, { ...commonLayout(), ...figure.layout }, PLOT_CONFIG);
   }
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => draw(log.checked));
@@ -110,7 +88,14 @@ function commonLayout() {
     hovermode: "closest",
     hoverlabel: { align: "left", bgcolor: colour("card"), font: { color: colour("ink") } },
     showlegend: true,
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    legend: {
+      orientation: "h",
+      x: 0,
+      y: 1,
+      yanchor: "bottom",
+      font: { size: 11 },
+      traceorder: "normal",
+    },
   };
 }
 

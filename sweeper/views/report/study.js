@@ -13,7 +13,10 @@ const objectives = study.objectives.map((objective, index) => ({
   of: (trial) => trial.values?.[index],
 }));
 const params = study.params.map((param, i) => ({ ...param, of: (trial) => trial.params[i] }));
-const attributes = study.attributes.map((name, i) => ({ name, of: (trial) => trial.attributes[i] }));
+const attributes = study.attributes.map((name, i) => ({
+  name,
+  of: (trial) => trial.attributes[i],
+}));
 const completed = trials.filter((trial) => trial.values?.every(isNumber));
 
 const valuesOf = (column, some = trials) => some.map(column.of).filter((value) => value != null);
@@ -27,13 +30,18 @@ function compare(a, b) {
 }
 
 function shown(value, digits = 5) {
-  if (!isNumber(value) || (Number.isInteger(value) && Math.abs(value) < 1e15)) return `${value ?? ""}`;
+  if (!isNumber(value) || (Number.isInteger(value) && Math.abs(value) < 1e15))
+    return `${value ?? ""}`;
   const rounded = Number(value.toPrecision(digits));
-  return Math.abs(rounded) < 1e-3 || Math.abs(rounded) >= 1e7 ? rounded.toExponential() : `${rounded}`;
+  return Math.abs(rounded) < 1e-3 || Math.abs(rounded) >= 1e7
+    ? rounded.toExponential()
+    : `${rounded}`;
 }
 
 function shownSize(bytes) {
-  return bytes < 2 ** 30 ? `${(bytes / 2 ** 20).toFixed(0)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`;
+  return bytes < 2 ** 30
+    ? `${(bytes / 2 ** 20).toFixed(0)} MiB`
+    : `${(bytes / 2 ** 30).toFixed(1)} GiB`;
 }
 
 function shownDuration(milliseconds) {

@@ -16,7 +16,11 @@
     ...objectives,
     ...params,
     { name: "step", of: (trial) => trial.step },
-    { name: "time", of: (trial) => trial.ended && trial.ended - trial.started, show: shownDuration },
+    {
+      name: "time",
+      of: (trial) => trial.ended && trial.ended - trial.started,
+      show: shownDuration,
+    },
     { name: "host memory", of: (trial) => trial.hostMemory, show: shownSize },
     { name: "GPU memory", of: (trial) => trial.gpuMemory, show: shownSize },
     { name: "attempts", of: (trial) => (trial.attempts > 1 ? trial.attempts : null) },
@@ -38,7 +42,10 @@
     const words = find("input").value.toLowerCase().split(/\s+/).filter(Boolean);
     return trials.filter((trial) =>
       words.every((word) => {
-        trial.text ??= columns.map((column) => textOf(column, trial)).join(" ").toLowerCase();
+        trial.text ??= columns
+          .map((column) => textOf(column, trial))
+          .join(" ")
+          .toLowerCase();
         return trial.text.includes(word);
       }),
     );
@@ -52,7 +59,11 @@
   function cell(column, trial) {
     const text = textOf(column, trial);
     const title = column.show ? "" : (column.of(trial) ?? "");
-    return element("td", { className: column.className, title }, column.wrap?.(text, trial) ?? text);
+    return element(
+      "td",
+      { className: column.className, title },
+      column.wrap?.(text, trial) ?? text,
+    );
   }
 
   function heading(column) {
@@ -67,10 +78,15 @@
     const first = view.page * PAGE_LENGTH;
     const page = found.slice(first, first + PAGE_LENGTH);
     const row = (trial) =>
-      element("tr", { className: trial.leads ? "leads" : "" }, ...columns.map((c) => cell(c, trial)));
+      element(
+        "tr",
+        { className: trial.leads ? "leads" : "" },
+        ...columns.map((c) => cell(c, trial)),
+      );
     find("tbody").replaceChildren(...page.map(row));
     section.querySelectorAll("th").forEach((th, index) => {
-      th.ariaSort = columns[index] !== view.column ? null : view.sign > 0 ? "ascending" : "descending";
+      th.ariaSort =
+        columns[index] !== view.column ? null : view.sign > 0 ? "ascending" : "descending";
     });
     find("footer span").textContent = page.length
       ? `${counted(first + 1)}–${counted(first + page.length)} of ${counted(found.length)}`

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from sweeper.errors import ConfigError
 
 if TYPE_CHECKING:
+    from sweeper.config.settings import Tracker
     from sweeper.views.events import View
-    from sweeper.views.trackers.view import Tracker
 
 
 def tracker_views(track: Iterable[Tracker], warn: Callable[[str], None]) -> list[View]:
@@ -20,7 +20,9 @@ def tracker_views(track: Iterable[Tracker], warn: Callable[[str], None]) -> list
 
     views: list[View] = []
     for tracker in track:
-        if find_spec(tracker.name) is None:
+        library = find_spec(tracker.name)
+        # A mere folder of that name, such as one of logs, is found too, but has no origin.
+        if library is None or library.origin is None:
             raise ConfigError(
                 f"track: {tracker.name} is not installed: pip install 'sweeper-hpo[{tracker.name}]'"
             )

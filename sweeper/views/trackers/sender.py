@@ -17,6 +17,7 @@ from sweeper.views.trackers.messages import Destination, End, TrialNews, decode
 
 SEND_INTERVAL = 1.0
 LONGEST_RETRY_INTERVAL = 60.0
+TRIES_AT_END = 3
 
 
 class Sink(Protocol):
@@ -77,7 +78,8 @@ def run() -> None:
 def _send_until_end(destination: Destination, inbox: Inbox, warnings: IO[str]) -> bool:
     """Returns whether everything was sent."""
     sink, interval, has_warned = None, SEND_INTERVAL, False
-    while True:
+    tries_left = TRIES_AT_END
+    while tries_left:
         end = inbox.end
         try:
             sink = sink or _open(destination)
@@ -88,14 +90,12 @@ def _send_until_end(destination: Destination, inbox: Inbox, warnings: IO[str]) -
             interval = SEND_INTERVAL
         except Exception as error:
             if not has_warned:
-                print(
-                    f"cannot send, and the sweep goes on: {_told(error, destination)}",
-                    file=warnings,
-                )
+                print(f"could not send {_told(error, destination)}", file=warnings)
             if end:
-                return False
+                tries_left -= 1
             sink, interval, has_warned = None, min(2 * interval, LONGEST_RETRY_INTERVAL), True
         inbox.has_end.wait(interval)
+    return False
 
 
 def _open(destination: Destination) -> Sink:
@@ -109,9 +109,14 @@ def _open(destination: Destination) -> Sink:
 
 
 def _told(error: Exception, destination: Destination) -> str:
-    """The error on one line, without the password of the URI that it may quote."""
-    text = f"{type(error).__name__}: {error}"
-    uri = destination.uri or os.environ.get("MLFLOW_TRACKING_URI", "")
+    """The error and the URI on one line, without the URI's password."""
+    # A refused connection comes wrapped four times, and only the innermost error is worth reading.
+    cause: BaseException = error
+    while inner := cause.__cause__ or cause.__context__:
+        cause = inner
+    shown = cause if isinstance(cause, OSError) else error
+    uri = destination.uri or ""
+    text = f"to {uri or 'the study folder'}: {type(shown).__name__}: {shown}"
     for pattern in (r"://[^:/]*:(.+)@", r"://([^:/]+)@", r"(?i)(?:password|pwd|token)=([^&;]+)"):
         for secret in re.findall(pattern, uri):
             text = text.replace(secret, "***").replace(unquote(secret), "***")

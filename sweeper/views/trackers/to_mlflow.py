@@ -41,8 +41,7 @@ class _Child:
 class MlflowSink:
     def __init__(self, destination: Destination) -> None:
         self._destination = destination
-        uri = destination.uri or os.environ.get("MLFLOW_TRACKING_URI")
-        self._client = MlflowClient(uri or _own_store(Path(destination.folder)))
+        self._client = MlflowClient(destination.uri or _own_store(destination.folder))
         self._experiment = self._find_experiment(destination.experiment or destination.study)
         self._parent: Any = None
         self._earlier: dict[int, Any] = {}
@@ -147,8 +146,15 @@ class MlflowSink:
         child.outcome = trial.outcome
 
 
-def _own_store(folder: Path) -> str:
-    return f"sqlite:///{folder / 'mlflow.db'}"
+def _own_store(folder: str) -> str:
+    os.chdir(folder)  # Where MLflow puts artifacts; and no character of the path can upset the URI.
+    store, partial = Path("mlflow.db"), Path(".mlflow.db.partial")
+    if not store.exists():
+        # Making the tables takes seconds, and MLflow cannot go on from a half-made set.
+        partial.unlink(missing_ok=True)
+        MlflowClient(f"sqlite:///{partial}").search_experiments()
+        partial.replace(store)
+    return f"sqlite:///{store}"
 
 
 def _is_deleted(run: Any) -> bool:

@@ -6,6 +6,7 @@ and takes over 100 MB, its settings are global, and a request that hangs cannot 
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 import time
@@ -14,9 +15,10 @@ from contextlib import suppress
 from dataclasses import replace
 from queue import SimpleQueue
 from threading import Thread
-from typing import IO, Protocol
+from typing import IO
 
-from sweeper.study.snapshot import TrialSnapshot
+from sweeper.config.settings import Tracker
+from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.views.events import (
     AttemptBegan,
     AttemptEnded,
@@ -38,15 +40,6 @@ _START = (
 )
 
 
-class Tracker(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def uri(self) -> str | None: ...
-    @property
-    def experiment(self) -> str | None: ...
-
-
 class TrackerView:
     def __init__(self, tracker: Tracker, warn: Callable[[str], None]) -> None:
         self._tracker = tracker
@@ -61,12 +54,7 @@ class TrackerView:
         # `Measured` is not passed on: the sender follows each running trial's metrics.jsonl.
         match event:
             case SweepBegan(study):
-                name, uri, experiment = (
-                    self._tracker.name,
-                    self._tracker.uri,
-                    self._tracker.experiment,
-                )
-                self._start(Destination(name, uri, experiment, study.name, str(study.folder.path)))
+                self._start(_destination(self._tracker, study))
                 for trial in study.trials:
                     self._tell(_news_of(trial))
             case AttemptBegan(trial) | AttemptEnded(trial) | TrialEnded(trial):
@@ -76,12 +64,13 @@ class TrackerView:
             case SweepEnded(study):
                 best = leaders_of(study).best
                 self._end = End(study.state, _news_of(best) if best else None)
+                self._outbox.put(self._end)
 
     def close(self) -> None:
         sender, self._sender = self._sender, None
         if sender is None:
             return
-        self._outbox.put(self._end)
+        self._outbox.put(self._end)  # `SweepEnded` may not have come.
         try:
             with suppress(subprocess.TimeoutExpired):
                 sender.wait(
@@ -132,6 +121,12 @@ class TrackerView:
         with pipe:
             for line in pipe:
                 self._warn(f"{self._tracker.name}: {line.decode(errors='replace').strip()}")
+
+
+def _destination(tracker: Tracker, study: StudySnapshot) -> Destination:
+    inherited = os.environ.get("MLFLOW_TRACKING_URI") if tracker.name == "mlflow" else None
+    uri = tracker.uri or inherited or None
+    return Destination(tracker.name, uri, tracker.experiment, study.name, str(study.folder.path))
 
 
 def _news_of(trial: TrialSnapshot) -> TrialNews | None:
