@@ -1,0 +1,34 @@
+import tempfile
+
+import optuna
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.project import MARKER, Project
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+optuna.logging.set_verbosity(optuna.logging.WARNING)
+
+
+@pytest.fixture(params=["fork", "spawn"])
+def start_method(request):
+    return request.param
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty working directory. The test fails if it leaves a process behind."""
+    path = tmp_path / "project"
+    path.mkdir()
+    monkeypatch.chdir(path)
+    monkeypatch.setenv(MARKER, str(path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    # A socket's path must be short, and pytest's folders are not.
+    with tempfile.TemporaryDirectory(prefix="t", ignore_cleanup_errors=True) as temporary:
+        monkeypatch.setenv("TMPDIR", temporary)
+        monkeypatch.setattr(tempfile, "tempdir", None)
+        with Project(path, temporary) as project:
+            yield project
