@@ -1,0 +1,85 @@
+"""What NVIDIA's management library says of this machine. Unlike CUDA, it is safe before a fork."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import psutil
+import pynvml
+
+_RESTING_MEMORY = 2**30
+"""What the driver and a desktop may hold on a GPU that nobody computes on."""
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Device:
+    """What one process can compute on: a whole GPU, or a MIG instance."""
+
+    uuid: str
+    memory: int | None
+    busy: bool
+
+
+@dataclass(frozen=True)
+class Card:
+    index: int
+    """Its place in the order of the PCI bus."""
+    uuid: str
+    model: str
+    devices: tuple[Device, ...]
+
+
+def read_cards() -> list[Card] | None:
+    """The cards that answer, or None where there is no NVML."""
+    try:
+        # Never shut down: starting from cold can take seconds, and a further call only counts.
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError:
+        return None
+    cards = []
+    for index in range(count):
+        with contextlib.suppress(pynvml.NVMLError):
+            cards.append(_card(index))
+    return cards
+
+
+def _card(index: int) -> Card:
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    devices = tuple(map(_device, _instances(handle)))
+    return Card(index, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), devices)
+
+
+def _instances(card: Any) -> list[Any]:
+    mode = _optional(pynvml.nvmlDeviceGetMigMode, card)
+    if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+        return [card]
+    places = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card))
+    handles = (_optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, i) for i in places)
+    return [handle for handle in handles if handle is not None]
+
+
+def _device(handle: Any) -> Device:
+    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    if processes := _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle):
+        ours = {child.pid for child in psutil.Process().children(recursive=True)}
+        busy = any(process.pid not in ours for process in processes)
+    else:
+        # A container does not see the processes of others, but it sees the memory that they hold.
+        busy = memory is not None and memory.used > max(_RESTING_MEMORY, memory.total // 20)
+    return Device(pynvml.nvmlDeviceGetUUID(handle), memory.total if memory else None, busy)
+
+
+def _optional(query: Callable[..., T], *arguments: Any) -> T | None:
+    """The answer, or None from a driver or a card that does not give it."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+            raise
+        return None
