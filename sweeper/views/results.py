@@ -1,4 +1,4 @@
-"""Results as strict JSON, for `sweep status --json` and best.json."""
+"""Results as plain values, for `sweep status --json` and the files."""
 
 from __future__ import annotations
 
@@ -18,6 +18,11 @@ def jsonable(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     return value if value is None or isinstance(value, int | str) else str(value)
+
+
+def attributes_of(trial: TrialSnapshot) -> dict[str, Any]:
+    """The user's own, without those that repeat the outcome for optuna-dashboard."""
+    return {k: value for k, value in trial.user_attrs.items() if not k.startswith("sweeper_")}
 
 
 def result_json(trial: TrialSnapshot) -> Any:

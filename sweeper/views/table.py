@@ -11,7 +11,7 @@ from typing import Any
 
 from sweeper.study.snapshot import TrialSnapshot
 from sweeper.views.lines import rung_of
-from sweeper.views.results import jsonable
+from sweeper.views.results import attributes_of, jsonable
 from sweeper.views.text import printable
 
 _FORMULA = re.compile(r"\s*[=+\-@]|\t")
@@ -39,7 +39,11 @@ class TrialTable:
         self._encoded: dict[int, bytes] = {}
 
     def put(self, trial: TrialSnapshot) -> None:
-        groups = {"params": trial.params, "rung": rung_of(trial), "user_attrs": trial.user_attrs}
+        groups = {
+            "params": trial.params,
+            "rung": rung_of(trial),
+            "user_attrs": attributes_of(trial),
+        }
         named = {
             f"{group}_{name}": value
             for group, members in groups.items()

@@ -16,6 +16,7 @@ from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.views.ranking import Leaders
 from sweeper.views.report.curves import learning_curves
 from sweeper.views.report.importance import FEWEST_RESULTS, importances
+from sweeper.views.results import attributes_of
 from sweeper.views.text import one_line
 
 MOST_ATTRIBUTES = 20
@@ -31,8 +32,7 @@ def report_data(study: StudySnapshot, leaders: Leaders) -> dict[str, Any]:
         if getattr(distribution, "log", False)
     }
     params = _names(trial.params for trial in study.trials)
-    attributes = _names(trial.user_attrs for trial in study.trials)
-    attributes = [name for name in attributes if not name.startswith("sweeper_")][:MOST_ATTRIBUTES]
+    attributes = _names(map(attributes_of, study.trials))[:MOST_ATTRIBUTES]
     return {
         "objectives": [
             {"name": name, "direction": direction}

@@ -23,8 +23,6 @@ def tracker_views(track: Iterable[Tracker], warn: Callable[[str], None]) -> list
         library = find_spec(tracker.name)
         # A mere folder of that name, such as one of logs, is found too, but has no origin.
         if library is None or library.origin is None:
-            raise ConfigError(
-                f"track: {tracker.name} is not installed: pip install 'sweeper-hpo[{tracker.name}]'"
-            )
+            raise ConfigError(f"track: {tracker.name} is not installed: pip install {tracker.name}")
         views.append(TrackerView(tracker, warn))
     return views

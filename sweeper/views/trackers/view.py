@@ -31,8 +31,8 @@ from sweeper.views.events import (
 from sweeper.views.ranking import leaders_of
 from sweeper.views.trackers.messages import Destination, End, Message, TrialNews, encode
 
-EXIT_WAIT = 30.0
-INTERRUPTED_EXIT_WAIT = 5.0
+BRIEF_WAIT = 5
+LONG_WAIT = 25
 
 # With `-m`, a file in the working directory could stand in for a library.
 _START = (
@@ -72,10 +72,9 @@ class TrackerView:
             return
         self._outbox.put(self._end)  # `SweepEnded` may not have come.
         try:
-            with suppress(subprocess.TimeoutExpired):
-                sender.wait(
-                    INTERRUPTED_EXIT_WAIT if self._end.state == "interrupted" else EXIT_WAIT
-                )
+            if not _ends(sender, BRIEF_WAIT) and self._end.state != "interrupted":
+                self._warn(f"{self._tracker.name}: still sending, for up to {LONG_WAIT} s more")
+                _ends(sender, LONG_WAIT)
         finally:
             sender.kill()
             sender.wait()
@@ -121,6 +120,12 @@ class TrackerView:
         with pipe:
             for line in pipe:
                 self._warn(f"{self._tracker.name}: {line.decode(errors='replace').strip()}")
+
+
+def _ends(sender: subprocess.Popen[bytes], seconds: float) -> bool:
+    with suppress(subprocess.TimeoutExpired):
+        sender.wait(seconds)
+    return sender.returncode is not None
 
 
 def _destination(tracker: Tracker, study: StudySnapshot) -> Destination:
