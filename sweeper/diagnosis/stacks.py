@@ -1,0 +1,80 @@
+"""Reads the stacks that faulthandler writes to a log, on a fatal signal or on request."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from sweeper_workers.libraries import is_library_file
+from sweeper_workers.trial.failures import place
+
+_FATAL = re.compile(r"Fatal Python error: (Segmentation fault|Aborted|Bus error|Illegal|Floating)")
+_SIGNALS = {
+    "Segmentation fault": "SIGSEGV",
+    "Aborted": "SIGABRT",
+    "Bus error": "SIGBUS",
+    "Illegal": "SIGILL",
+    "Floating": "SIGFPE",
+}
+_STACK = re.compile(
+    r"(Current thread|Thread|Stack) [^\n]{0,100}?\(most recent call first\):\n((?:  [^\n]*\n)*)"
+)
+_FRAME = re.compile(r'^  File "(.+)", line (\d{1,9}) in ', re.MULTILINE)
+_LONGEST_TEXT = 20_000
+
+
+@dataclass(frozen=True)
+class Stack:
+    frames: list[tuple[str, int]]
+    """From the outermost inwards."""
+    current: bool
+    text: str
+
+    @property
+    def is_main(self) -> bool:
+        return bool(self.frames) and not self.frames[0][0].endswith("threading.py")
+
+    @property
+    def place(self) -> str | None:
+        return place(self.frames)
+
+    @property
+    def own_place(self) -> str | None:
+        """None unless the user's code is on it."""
+        return place([(f, n) for f, n in self.frames if not is_library_file(f) and f != "<string>"])
+
+
+@dataclass(frozen=True)
+class Fatality:
+    signal: str
+    place: str | None
+    text: str
+
+
+def find_stacks(log: str) -> list[Stack]:
+    return [
+        Stack(
+            frames=[(file, int(line)) for file, line in reversed(_FRAME.findall(match[2]))],
+            current=match[1] != "Thread",
+            text=match[0],
+        )
+        for match in _STACK.finditer(log)
+    ]
+
+
+def text_of(stacks: list[Stack]) -> str | None:
+    return "\n".join(stack.text for stack in stacks)[-_LONGEST_TEXT:] or None
+
+
+def find_fatality(log: str, signal: str | None) -> Fatality | None:
+    """The first death by that signal, or by any."""
+    match = next((m for m in _FATAL.finditer(log) if signal in (None, _SIGNALS[m[1]])), None)
+    if not match:
+        return None
+    stacks = find_stacks(log[match.end() :])
+    # A thread that a C library started has no stack, and then the main thread is the best guess.
+    stacks.sort(key=lambda stack: (not stack.current, not stack.is_main))
+    where = next(filter(None, (stack.own_place for stack in stacks)), None)
+    return Fatality(
+        _SIGNALS[match[1]], where or (stacks[0].place if stacks else None), text_of(stacks) or ""
+    )
