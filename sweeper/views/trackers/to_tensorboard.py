@@ -23,13 +23,11 @@ _RESULT = "events.out.tfevents.1.result"
 
 class TensorBoardSink:
     def __init__(self, destination: Destination) -> None:
-        if "://" in (destination.uri or ""):
-            raise ValueError("`uri` must be a local folder")
-        self._destination = destination
+        self._logdir = Path(destination.folder, "tensorboard")
         self._readers: dict[int, PointReader] = {}
 
     def send(self, trial: TrialNews) -> None:
-        run = self._logdir(trial) / f"{trial.number:04d}"
+        run = self._logdir / f"{trial.number:04d}"
         if (run / _RESULT).exists():
             return
         run.mkdir(parents=True, exist_ok=True)
@@ -47,12 +45,6 @@ class TensorBoardSink:
 
     def finish(self, end: End) -> None:
         """TensorBoard has no notion of a sweep that ends."""
-
-    def _logdir(self, trial: TrialNews) -> Path:
-        to = self._destination
-        if to.uri is None:
-            return Path(to.folder, "tensorboard")
-        return Path(to.uri).expanduser() / f"{to.experiment or to.study}-{trial.owner[:8]}"
 
 
 def _write(file: IO[bytes], events: Iterable[Any]) -> None:
