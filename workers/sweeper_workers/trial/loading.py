@@ -10,7 +10,7 @@ import mmap
 import pickle
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, BinaryIO
@@ -59,7 +59,9 @@ def globals_of(objective: Any) -> dict[str, Any]:
 
 
 def _resolve(reference: Reference) -> Any:
-    module = _import_file(reference) if reference.file else importlib.import_module(reference.module)
+    module = (
+        _import_file(reference) if reference.file else importlib.import_module(reference.module)
+    )
     try:
         return functools.reduce(getattr, reference.attribute.split("."), module)
     except AttributeError:
@@ -116,19 +118,30 @@ def unpack(path: str, namespace: dict[str, Any] | None = None) -> tuple[Any, dic
     _script_globals = vars(sys.modules["__main__"]) if namespace is None else namespace
     with open(path, "rb") as file:
         # Arrays are views of this private mapping: shared by all trials until one writes.
-        view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-    parts, position = [], 0
-    while position < len(view):
-        (size,) = struct.unpack_from("<Q", view, position)
-        parts.append(view[position + _ALIGNMENT : position + _ALIGNMENT + size])
-        position += _ALIGNMENT + size + -size % _ALIGNMENT
-    objective, arguments, definitions = pickle.loads(parts[0], buffers=parts[1:])
-    _script_globals.update(definitions)
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    pickles, *buffers = _parts(memoryview(mapping))
+    mapping.seek(_ALIGNMENT)
+    unpickler = pickle.Unpickler(mapping, buffers=buffers)
+    objective, arguments = unpickler.load()
+    try:
+        while mapping.tell() < _ALIGNMENT + len(pickles):
+            home, name, value = unpickler.load()
+            home[name] = value
+    except Exception as error:  # The objective may well have no use for the rest.
+        print(f"sweeper: not all that the script defines was loaded: {error!r}", file=sys.stderr)
     return objective, arguments
 
 
+def _parts(view: memoryview) -> Iterator[memoryview]:
+    position = 0
+    while position < len(view):
+        (size,) = struct.unpack_from("<Q", view, position)
+        yield view[position + _ALIGNMENT : position + _ALIGNMENT + size]
+        position += _ALIGNMENT + size + -size % _ALIGNMENT
+
+
 def write_parcel(file: BinaryIO, parts: Sequence[memoryview]) -> None:
-    """The pickle, then its out-of-band buffers, each aligned behind its size."""
+    """The pickles, then their out-of-band buffers, each aligned behind its size."""
     for part in parts:
         file.write(struct.pack("<Q", part.nbytes).ljust(_ALIGNMENT, b"\0"))
         file.write(part)
