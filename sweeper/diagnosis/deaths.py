@@ -6,7 +6,7 @@ import re
 
 from sweeper.diagnosis import reasons
 from sweeper.diagnosis.evidence import Evidence, Verdict
-from sweeper.diagnosis.stacks import find_fatality
+from sweeper.diagnosis.stacks import Fatality
 from sweeper.diagnosis.tracebacks import lines_of
 from sweeper.study.record import Outcome
 from sweeper_workers.system.signals import name_of
@@ -24,6 +24,7 @@ _CHILDS_SIGNAL = re.compile(
     r"|Root Cause \(first observed failure\):(?s:.{0,400}?)exitcode *: -(\d{1,3})"
 )
 _SHELLS_SIGKILL = 128 + 9
+_UNTOLD_SIGNAL = re.compile(rf"terminated abruptly|SIGKILL\(-9\)|exit status {_SHELLS_SIGKILL}")
 
 
 def status_without_result(evidence: Evidence) -> int | None:
@@ -46,28 +47,23 @@ def childs_signal(text: str) -> str | None:
     return match[1] or match[2] or _AS_LOADERS_SAY.get(match[3])
 
 
-def killed_for_memory(evidence: Evidence, signal: str | None, status: int | None) -> Verdict | None:
-    # The kernel counts kills for the whole control group, so it may have been another's process.
-    could_be_ours = signal == "SIGKILL" or (not signal and status in (None, _SHELLS_SIGKILL))
-    if not (evidence.ended.oom_killed and could_be_ours):
-        return None
-    cause = "killed by the kernel for lack of memory"
-    return Verdict(Outcome.HOST_OOM, reason=cause, cause=cause)
+def may_be_sigkill(signal: str | None, status: int | None, text: str) -> bool:
+    if signal:
+        return signal == "SIGKILL"
+    return status == _SHELLS_SIGKILL or bool(_UNTOLD_SIGNAL.search(text))
 
 
-def by_signal(log: str, signal: str | None, *, child: bool) -> Verdict | None:
-    fatality = find_fatality(log, signal)
-    if not (signal := fatality.signal if fatality else signal):
-        return None
+def by_signal(fatality: Fatality, log: str, *, child: bool) -> Verdict:
+    signal = fatality.signal
     said = f"{'a child process was ' if child else ''}killed by {signal}"
     if signal in _MEANINGS:
         said += f" ({_MEANINGS[signal].lower()})"
-    cause = reason = reasons.at(said, fatality and fatality.place)
+    cause = reason = reasons.at(said, fatality.place)
     if signal == "SIGKILL":
         reason += ", with no sign of who sent it"
     elif thrown := re.search(r"what\(\): +(\S.*)", log):
         reason += f": {reasons.quote(thrown[1])}"
-    return Verdict(Outcome.CRASH, reason=reason, cause=cause, traceback=fatality and fatality.text)
+    return Verdict(Outcome.CRASH, reason=reason, cause=cause, traceback=fatality.text)
 
 
 def by_exit(evidence: Evidence, status: int) -> Verdict:

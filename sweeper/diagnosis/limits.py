@@ -20,7 +20,8 @@ def over_memory(evidence: Evidence) -> Verdict:
 
 def over_time(evidence: Evidence) -> Verdict:
     stacks = find_stacks(evidence.ended.log)
-    where, *elsewhere = _places(stacks, evidence.ranks) or [_interrupted_at(evidence)]
+    places = _places(stacks, evidence.ranks)
+    where, elsewhere = places[0] if places else _interrupted_at(evidence), places[1:]
     if evidence.ended.stop == "timeout":
         outcome, cause = Outcome.TIMEOUT, "over trial_timeout"
         said = f"still running after the trial_timeout of {evidence.limits.timeout or 0:g}s"
@@ -29,7 +30,7 @@ def over_time(evidence: Evidence) -> Verdict:
         said = f"silent for the stall_timeout of {evidence.limits.stall or 0:g}s"
     reason = reasons.at(said, where)
     if elsewhere:
-        reason += f" (also at {reasons.quote(', '.join(map(str, elsewhere)))})"
+        reason += f" (also at {reasons.quote(', '.join(elsewhere))})"
     # A thread or a worker that dies leaves the trial waiting, and only the log says why.
     if outcome is Outcome.STALLED and (sighting := signatures.in_text(evidence.ended.log)):
         reason += f"; its log says: {reasons.quote(sighting.line)}"
@@ -46,7 +47,7 @@ def was_only_delivering(evidence: Evidence) -> bool:
     )
 
 
-def _places(stacks: list[Stack], ranks: int) -> list[str | None]:
+def _places(stacks: list[Stack], ranks: int) -> list[str]:
     """Where the main threads were, then where other threads were in the user's code."""
     mains = [stack.place for stack in stacks if stack.is_main][-ranks:]
     others = [stack.own_place for stack in stacks if not stack.is_main]

@@ -34,7 +34,7 @@ def at(text: str, where: str | None, rank: int | None = None) -> str:
 
 
 def headline(raised: Raised) -> str:
-    name, message = quote(raised.types[0]), quote(raised.message)
+    name, message = quote(raised.types[0]) or "Exception", quote(raised.message)
     return f"{name}: {message}" if message else name
 
 

@@ -14,7 +14,7 @@ CLUES = (
     "(most recent call first)",
     "ut of memory",
     "CUDA error",
-    "allocat",
+    "alloc",
     "No space left",
 )
 """A keeper reads a long log once for each of these."""
@@ -111,7 +111,7 @@ _WRAPPER_TYPES = {
 _WRAPPER = re.compile(r"DataLoader worker \(pid|^Caught \w+ in ")
 _ECHO_TYPES = {"SignalException", "Terminated"}
 _ECHO = re.compile(
-    r"Connection (closed|reset) by peer \[|gloo.{0,200}(by peer|Timed out|Broken pipe)"
+    r"gloo.{0,200}(by peer|Timed out|Broken pipe)"
     r"|Connection closed by peer|Read error \[|Watchdog caught collective operation timeout"
     r"|NCCL communicator was aborted|ncclRemoteError|remote process exited"
     r"|failed to recv, got 0 bytes"

@@ -46,9 +46,9 @@ class Stack:
 
 @dataclass(frozen=True)
 class Fatality:
-    signal: str
-    place: str | None
-    text: str
+    signal: str | None
+    place: str | None = None
+    text: str | None = None
 
 
 def find_stacks(log: str) -> list[Stack]:
@@ -66,15 +66,15 @@ def text_of(stacks: list[Stack]) -> str | None:
     return "\n".join(stack.text for stack in stacks)[-_LONGEST_TEXT:] or None
 
 
-def find_fatality(log: str, signal: str | None) -> Fatality | None:
+def find_fatality(log: str, signal: str | None) -> Fatality:
     """The first death by that signal, or by any."""
     match = next((m for m in _FATAL.finditer(log) if signal in (None, _SIGNALS[m[1]])), None)
     if not match:
-        return None
+        return Fatality(signal)
     stacks = find_stacks(log[match.end() :])
     # A thread that a C library started has no stack, and then the main thread is the best guess.
     stacks.sort(key=lambda stack: (not stack.current, not stack.is_main))
     where = next(filter(None, (stack.own_place for stack in stacks)), None)
     return Fatality(
-        _SIGNALS[match[1]], where or (stacks[0].place if stacks else None), text_of(stacks) or ""
+        _SIGNALS[match[1]], where or (stacks[0].place if stacks else None), text_of(stacks)
     )

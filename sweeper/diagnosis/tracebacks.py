@@ -32,8 +32,6 @@ class Thrown:
     """From the outermost down to the root cause."""
     text: str
     rank: int | None = None
-    aside: bool = False
-    """Python printed it and went on."""
 
 
 def lines_of(text: str) -> list[str]:
@@ -51,7 +49,7 @@ def find_thrown(text: str) -> list[Thrown]:
         if draft := readers[rank].read(_GROUP_MARGIN.sub("", line)):
             draft.rank = rank
             drafts.append(draft)
-    return [draft.finish() for draft in drafts if draft.links]
+    return [draft.finish() for draft in drafts if draft.links and not draft.aside]
 
 
 @dataclass
@@ -64,6 +62,7 @@ class _Link:
 @dataclass
 class _Draft:
     aside: bool
+    """Python printed it and went on."""
     rank: int | None = None
     links: list[_Link] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
@@ -73,7 +72,7 @@ class _Draft:
             Raised(types=(link.name,), message="\n".join(link.message), where=link.where)
             for link in reversed(self.links)
         )
-        return Thrown(chain, "\n".join(self.lines[-_KEPT_LINES:]) + "\n", self.rank, self.aside)
+        return Thrown(chain, "\n".join(self.lines[-_KEPT_LINES:]) + "\n", self.rank)
 
 
 class _Reader:

@@ -7,12 +7,14 @@ from dataclasses import replace
 
 from sweeper.diagnosis import deaths, limits, reasons, signatures
 from sweeper.diagnosis.evidence import Evidence, Verdict
+from sweeper.diagnosis.stacks import find_fatality
 from sweeper.diagnosis.tracebacks import HEADER, Thrown, find_thrown
 from sweeper.study.record import Outcome
 from sweeper_workers.messages import Result
 from sweeper_workers.system.signals import name_of
 
 _DEEPEST_WRAPPING = 5
+_KERNELS_KILL = "killed by the kernel for lack of memory"
 
 
 def diagnose(evidence: Evidence) -> Verdict:
@@ -78,7 +80,7 @@ def _is_symptom(thrown: Thrown) -> bool:
 
 def _telling(found: list[Thrown]) -> Thrown | None:
     """The exception that ended the first rank to fail. A rank survived its earlier ones."""
-    last = {one.rank: one for one in found if not one.aside and not _is_symptom(one)}
+    last = {one.rank: one for one in found if not _is_symptom(one)}
     if len(last) > 1:
         last.pop(None, None)  # The launcher's, as it has no rank.
     return min(last.values(), key=found.index, default=None)
@@ -101,27 +103,30 @@ def _of_remains(evidence: Evidence, symptoms: list[Thrown]) -> Verdict:
     status = deaths.status_without_result(evidence)
     if status is None and (stopped := _stopped_from_outside(evidence, symptoms)):
         return stopped
-    died = status is not None and status < 0
-    said = "\n".join(link.message for thrown in symptoms for link in thrown.chain)
-    signal = name_of(-status) if status and died else deaths.childs_signal(f"{said}\n{log}")
-    if verdict := deaths.killed_for_memory(evidence, signal, status):
-        return verdict
     found = find_thrown(log)
     logged = _telling(found)
-    # An objective that dies has survived whatever it printed; a command exits with its exception.
-    if logged and not signal and (evidence.command or status is None):
+    # A wrapper's words count only if it had the last word.
+    said = "" if logged and logged is found[-1] else log
+    said += "".join(link.message for thrown in symptoms for link in thrown.chain)
+    died = status is not None and status < 0
+    signal = name_of(-status) if status and died else deaths.childs_signal(said)
+    # The kernel counts its kills for the whole control group, so it may have hit someone else.
+    if evidence.ended.oom_killed and deaths.may_be_sigkill(signal, status, said):
+        return Verdict(Outcome.HOST_OOM, reason=_KERNELS_KILL, cause=_KERNELS_KILL)
+    # An objective that dies has survived whatever it printed. A command or a child exits with
+    # its exception, and a rank may well abort on its way out.
+    exited = not died and signal in (None, "SIGABRT") and (evidence.command or status is None)
+    if logged and (exited or reasons.of_known_exception(logged)):
         return _of_exception(logged, evidence)
-    if known := logged and reasons.of_known_exception(logged):
-        return known
-    death = deaths.by_signal(log, signal, child=not died)
+    fatality = find_fatality(log, signal)
     if sighting := signatures.in_text(log):
-        return replace(reasons.of_sighting(sighting), traceback=death and death.traceback)
-    if death:
-        return death
+        return replace(reasons.of_sighting(sighting, fatality.place), traceback=fatality.text)
+    if fatality.signal:
+        return deaths.by_signal(fatality, log, child=not died)
     if status is None and symptoms:
         return reasons.of_exception(symptoms[0])
-    if evidence.command and (fatal := [thrown for thrown in found if not thrown.aside]):
-        return reasons.of_exception(fatal[0])
+    if evidence.command and found:
+        return reasons.of_exception(found[0])
     return deaths.by_exit(evidence, status or 0)
 
 
