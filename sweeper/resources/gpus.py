@@ -64,7 +64,7 @@ class _Machine:
             return tuple(_gpu(device) for card in self._cards or () for device in card.devices)
         # Like CUDA, stop at the first id that names nothing, such as -1.
         ids = (id.strip() for id in mask.split(","))
-        return self.find_all(list(itertools.takewhile(self.find, ids)))
+        return self.find_all(list(itertools.takewhile(self._exists, ids)))
 
     def find_all(self, ids: Sequence[str]) -> tuple[Gpu, ...]:
         return tuple(dict.fromkeys(gpu for id in ids for gpu in self.find(id)))
@@ -90,6 +90,11 @@ class _Machine:
         else:
             return ()
         return tuple(map(_gpu, cards[0].devices)) if len(cards) == 1 else ()
+
+    def _exists(self, id: str) -> bool:
+        # A card that does not answer keeps its number.
+        numbers = (card.index for card in self._cards or ())
+        return bool(self.find(id)) or (id.isdecimal() and int(id) < max(numbers, default=0))
 
 
 def _gpu(device: Device) -> Gpu:

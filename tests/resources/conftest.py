@@ -1,0 +1,40 @@
+import ctypes
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pynvml
+import pytest
+
+GIB = 2**30
+
+
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("the stand-in for the driver needs Linux and a C compiler")
+    library = tmp_path_factory.mktemp("driver") / "libnvidia-ml.so.1"
+    source = Path(__file__).with_name("driver.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+    return library
+
+
+@pytest.fixture
+def machine(driver, tmp_path, monkeypatch):
+    """Call it to say which GPUs NVML shows, to this process and to those that it starts."""
+    path = tmp_path / "gpus.txt"
+    monkeypatch.setenv("STAND_IN_GPUS", str(path))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(driver.parent), prepend=":")
+    monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(driver)))
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+
+    def line(uuid, model="A100", total=40 * GIB, used=0, pid=0, parent=-1, state="well"):
+        return f"{uuid} {model} {total} {used} {pid} {parent} {state}\n"
+
+    def install(*devices):
+        """Each device is a UUID, or the keywords of `line`."""
+        lines = (line(one) if isinstance(one, str) else line(**one) for one in devices)
+        path.write_text("".join(lines))
+
+    return install

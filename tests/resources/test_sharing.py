@@ -1,0 +1,76 @@
+"""Sweeps on a machine whose GPUs are played by a stand-in for the driver."""
+
+from collections import Counter
+
+import pytest
+
+TOGETHER = """
+    import os, time
+    from pathlib import Path
+
+    def objective(trial, company=1):
+        (trial.dir / "gpus").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+        while len(list(trial.dir.parents[1].glob("*/files/gpus"))) < company:
+            time.sleep(0.01)
+        return 0
+"""
+
+
+@pytest.fixture(autouse=True)
+def no_mask(project, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+def given(project, trials):
+    return [(project.path / trial["dir"] / "gpus").read_text() for trial in trials]
+
+
+def test_each_trial_has_its_own_gpus_within_the_mask(project, machine, monkeypatch, start_method):
+    machine(*(f"GPU-{name}" for name in "abcdef"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2,GPU-d,4,5")
+    trials = project.run(
+        TOGETHER,
+        n_trials=2,
+        n_jobs="auto",
+        gpus_per_trial=2,
+        objective_args={"company": 2},
+        start_method=start_method,
+    )
+    assert sorted(given(project, trials)) == ["GPU-b,GPU-c", "GPU-d,GPU-e"]
+
+
+def test_fractions_share_each_gpu_evenly(project, machine):
+    machine("GPU-a", "GPU-b")
+    trials = project.run(
+        TOGETHER, n_trials=4, n_jobs="auto", gpus_per_trial=0.5, objective_args={"company": 4}
+    )
+    assert Counter(given(project, trials)) == {"GPU-a": 2, "GPU-b": 2}
+
+
+def test_trials_keep_off_a_gpu_that_another_program_takes(project, machine):
+    machine({"uuid": "GPU-a", "pid": 1}, "GPU-b", "GPU-c", "GPU-d")
+    source = """
+        import os
+        from pathlib import Path
+
+        def objective(trial):
+            (trial.dir / "gpus").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+            machine = Path(os.environ["STAND_IN_GPUS"])
+            Path("next").write_text(machine.read_text().replace(" 0 -1", " 1 -1", 1 - bool(trial.number)))
+            os.replace("next", machine)
+            return 0
+    """
+    first, *_, last = given(project, project.run(source, n_trials=4))
+    assert (first, last) == ("GPU-b", "GPU-c")
+    assert "2 GPUs idle: set n_jobs: auto" in project.last.stderr
+
+
+def test_more_jobs_than_the_gpus_hold_is_refused_unless_they_are_turned_off(project, machine):
+    machine("GPU-a")
+    refused = project.sweep("start", project.config(TOGETHER, n_jobs=2), status=2)
+    assert "room for 1 on 1 GPU" in refused.stderr
+    assert given(project, project.run(TOGETHER, n_trials=1, n_jobs=2, gpus="none")) == [""]
+
+
+def test_a_list_is_used_as_given_without_a_driver(project, machine):
+    assert given(project, project.run(TOGETHER, n_trials=1, gpus=[3])) == ["3"]
