@@ -51,6 +51,10 @@ class StudyFolder:
         return self.path / ".run"
 
     @property
+    def owner(self) -> Path:
+        return self.scratch / "owner"
+
+    @property
     def stop_request(self) -> Path:
         return self.scratch / "stop"
 

@@ -1,0 +1,149 @@
+"""study.json. This is a stored format: see docs/study-folder.md."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from sweeper.config.plain import plain
+from sweeper.config.secrets import HIDDEN, hide_password
+from sweeper.config.settings import Settings
+from sweeper.errors import ConfigError
+from sweeper.study.layout import StudyFolder, shown, write_atomically
+from sweeper.study.origin import Origin
+from sweeper.study.snapshot import State
+from sweeper_workers.system import files
+
+FORMAT = 1
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class StoredOrigin(_Stored):
+    in_python: bool
+    objective: str | None = None
+    config: str | None = None
+    overrides: dict[str, Any] = {}
+    script: str | None = None
+    argv: tuple[str, ...] = ()
+
+
+class Location(_Stored):
+    """Where the trials are stored."""
+
+    kind: Literal["folder", "database", "journal", "memory", "other"]
+    address: str | None = None
+    """A database's URL without its password, or the path of the user's own journal."""
+
+    def __str__(self) -> str:
+        names = {"folder": "the folder's journal", "memory": "memory"}
+        return self.address or names.get(self.kind, "a storage object")
+
+
+class Unnamed(_Stored):
+    """How a script finds its interrupted study again, when that has no name."""
+
+    position: int
+    """How many such studies the script had opened before this one."""
+    fingerprint: str | None
+
+
+class Manifest(_Stored):
+    """Paths below the working directory are relative to it, so that a project can be moved."""
+
+    format: int = FORMAT
+    name: str
+    owner: str
+    state: State
+    run: int
+    empty: bool = False
+    """Whether its run ended before any trial had started."""
+    cwd: str
+    folder: str
+    storage: Location
+    study_name: str
+    """The study's name in the storage."""
+    joined: bool = False
+    """Whether the study was in the storage before this folder was."""
+    unnamed: Unnamed | None = None
+    origin: StoredOrigin
+    settings: dict[str, Any]
+    given: tuple[str, ...]
+
+    def write(self, folder: StudyFolder) -> None:
+        text = json.dumps(self.model_dump(), indent=2)
+        write_atomically(folder.manifest, f"{text}\n".encode(), durable=True)
+        files.sync(folder.path)
+
+    def working_directory(self, folder: StudyFolder) -> Path:
+        """Where trials run, now that the study is in this folder."""
+        cwd, was = Path(self.cwd), Path(self.folder)
+        if folder.path != was and was.is_relative_to(cwd):
+            # Either the study was moved alone, or its project was moved with it.
+            for above in folder.path.parents:
+                if any((above / file).exists() for file in self._project_files()):
+                    return above
+        return cwd if cwd.is_dir() else Path.cwd()
+
+    def _project_files(self) -> Iterator[str]:
+        objective = (self.settings.get("objective") or "").rpartition(":")[0]
+        for file in (self.origin.config, self.origin.script, objective):
+            if file and not os.path.isabs(file) and (file != objective or file.endswith(".py")):
+                yield file
+
+
+def read_manifest(folder: StudyFolder) -> Manifest | None:
+    path = shown(folder.manifest)
+    try:
+        stored = json.loads(folder.manifest.read_bytes())
+        if isinstance(stored, dict) and stored.get("format", FORMAT) > FORMAT:
+            raise ConfigError(
+                f"{path} was written by a newer Sweeper (format {stored['format']}; this one reads"
+                f" up to {FORMAT}): upgrade Sweeper"
+            )
+        return Manifest.model_validate(stored)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = ": ".join((*map(str, first["loc"]), first["msg"]))
+    except (ValueError, TypeError, RecursionError) as error:
+        problem = str(error)
+    raise ConfigError(
+        f"{path} is damaged, or is not Sweeper's ({problem}); restore it, or use another `dir`"
+    )
+
+
+def stored_settings(settings: Settings, cwd: Path) -> dict[str, Any]:
+    values = settings.to_plain()
+    if settings.objective:
+        source, _, attribute = settings.objective.rpartition(":")
+        values["objective"] = f"{_relative(Path(source), cwd)}:{attribute}"
+    return values
+
+
+def stored_origin(origin: Origin, cwd: Path) -> StoredOrigin:
+    return StoredOrigin(
+        in_python=origin.in_python,
+        objective=origin.objective,
+        config=_relative(origin.config, cwd) if origin.config else None,
+        overrides={
+            key: HIDDEN if key.partition(".")[0] == "env" else plain(value)
+            for key, value in origin.overrides.items()
+        },
+        script=_relative(origin.script, cwd) if origin.script else None,
+        argv=tuple(map(hide_password, origin.argv)),
+    )
+
+
+def _relative(path: Path, cwd: Path) -> str:
+    return (path.relative_to(cwd) if path.is_relative_to(cwd) else path).as_posix()

@@ -1,0 +1,216 @@
+"""Opens a study for the coordinator, which owns it until `close`."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import optuna
+from optuna.exceptions import DuplicatedStudyError
+from optuna.storages import BaseStorage
+from optuna.study import StudyDirection
+
+from sweeper.config.algorithms import make_pruner, make_sampler
+from sweeper.config.settings import Settings
+from sweeper.errors import ConfigError, StorageError
+from sweeper.study import places
+from sweeper.study.history import History, directions_of, find_study
+from sweeper.study.internals import storage_of
+from sweeper.study.layout import StudyFolder, shown
+from sweeper.study.manifest import Manifest, read_manifest, stored_origin, stored_settings
+from sweeper.study.origin import Origin
+from sweeper.study.reading import take_snapshot
+from sweeper.study.snapshot import State, StudySnapshot
+from sweeper.study.storages import OpenStorage, location_of, open_storage
+
+
+@dataclass
+class OpenStudy:
+    folder: StudyFolder
+    name: str
+    owner: str
+    cwd: Path
+    run: int
+    """0 on the first."""
+    study: optuna.Study
+    warnings: list[str]
+    _settings: Settings
+    _manifest: Manifest | None = None
+    _held: ExitStack = field(default_factory=ExitStack)
+
+    def snapshot(self, state: State) -> StudySnapshot:
+        settings = self._settings.to_plain()
+        return take_snapshot(self.study, self.folder, self.name, self.owner, state, settings)
+
+    def close(self, state: State) -> None:
+        manifest, self._manifest = self._manifest, None
+        # If the state cannot be written, the study reads as interrupted, which is true enough.
+        with self._held, suppress(OSError):
+            if manifest:
+                ending = {"state": state, "empty": self._is_empty()}
+                manifest.model_copy(update=ending).write(self.folder)
+
+    def _is_empty(self) -> bool:
+        return self.run == 0 and not any(self.folder.trials.glob("*"))
+
+
+def open_study(
+    settings: Settings,
+    origin: Origin,
+    *,
+    study: optuna.Study | None = None,
+    folder: StudyFolder | None = None,
+    fresh: bool = False,
+    allow_changes: bool = False,
+) -> OpenStudy:
+    """`folder` is for `sweep resume`, and overrides the settings."""
+    warnings: list[str] = []
+    resuming = folder is not None
+    lent = storage_of(study) if study else settings.storage
+    in_memory = lent is not None and location_of(lent).kind == "memory"
+    if in_memory:
+        warnings.append(
+            "the study's storage is in memory, so it cannot be resumed or read from outside;"
+            " give it a storage, or leave the study to Sweeper"
+        )
+    with _disk_errors(), ExitStack() as held:
+        if folder or settings.name or settings.dir:
+            folder = folder or places.named_folder(settings.name, settings.dir, Path.cwd())
+            place = places.take_named(folder, fresh=fresh, warnings=warnings)
+        else:
+            place = places.take_unnamed(settings, origin, resumable=not in_memory)
+        folder = place.lock.folder
+        held.callback(places.abandon, folder)
+        held.callback(place.lock.release)
+
+        last = read_manifest(folder)
+        cwd = (
+            last.working_directory(folder) if last and (resuming or not last.empty) else Path.cwd()
+        )
+        if study:
+            stored = OpenStorage(storage_of(study), location_of(storage_of(study)))
+        else:
+            stored = open_storage(settings.storage, folder, cwd)
+        held.callback(stored.release)
+
+        name = settings.name or (last.name if last else folder.path.name)
+        manifest = Manifest(
+            name=name,
+            owner=last.owner if last else uuid.uuid4().hex,
+            state="running",
+            run=0,
+            cwd=str(cwd),
+            folder=str(folder.path),
+            storage=stored.location,
+            study_name=study.study_name if study else name,
+            unnamed=place.unnamed,
+            origin=stored_origin(origin, cwd),
+            settings=stored_settings(settings, cwd),
+            given=tuple(sorted(settings.given)),
+        )
+        if last and not study and (last.name == name or stored.location.kind == "folder"):
+            manifest = manifest.model_copy(update={"study_name": last.study_name})
+
+        history = History(folder, last, manifest, study or find_study(stored.storage, manifest))
+        history.refuse_if_lost(origin)
+        if not study and not history.has_trials:
+            anew = not last and (fresh or place.unnamed is not None)
+            manifest = _create(stored.storage, settings, manifest, history, anew=anew)
+            history = History(folder, last, manifest, find_study(stored.storage, manifest))
+        elif last:
+            manifest = manifest.model_copy(update={"joined": last.joined})
+        history.refuse_changes(settings, origin, lent=bool(study), allow_changes=allow_changes)
+        warnings += history.set_strays_aside()
+        if last and history.has_trials:
+            manifest = manifest.model_copy(update={"run": last.run + 1})
+        if not study:
+            study = _build(stored.storage, settings, manifest)
+        elif history.trials and not in_memory:
+            study.sampler.reseed_rng()
+        manifest.write(folder)
+        return OpenStudy(
+            folder,
+            name,
+            manifest.owner,
+            cwd,
+            manifest.run,
+            study,
+            warnings,
+            settings,
+            manifest,
+            held.pop_all(),
+        )
+
+
+def scratch_study(settings: Settings, folder: StudyFolder, cwd: Path) -> OpenStudy:
+    """For `sweep try`: nothing is locked or stored."""
+    name = settings.name or folder.path.name
+    with _quietly():
+        study = optuna.create_study(
+            study_name=name,
+            directions=settings.direction,
+            sampler=optuna.samplers.RandomSampler(),
+            pruner=optuna.pruners.NopPruner(),
+        )
+    with _disk_errors():
+        folder.scratch.mkdir(parents=True, exist_ok=True)
+    return OpenStudy(folder, name, uuid.uuid4().hex, cwd, 0, study, [], settings)
+
+
+def _create(
+    storage: BaseStorage, settings: Settings, manifest: Manifest, history: History, *, anew: bool
+) -> Manifest:
+    """Makes the study, or joins the one of that name. With `anew`, finds a name that is free."""
+    made_here = history.last is not None and not history.last.joined and history.study is not None
+    shared = manifest.storage.kind != "folder"
+    if history.study and made_here and not history.trials:
+        # Nothing ran, so nothing of the first start, such as its direction, may bind this one.
+        others_may_use_it = shared and directions_of(history.study) == settings.direction
+        if not others_may_use_it:
+            storage.delete_study(storage.get_study_id_from_name(manifest.study_name))
+    directions = [StudyDirection[direction.upper()] for direction in settings.direction]
+    for name in places.numbered(manifest.study_name):
+        with suppress(DuplicatedStudyError), _quietly():
+            storage.create_new_study(directions, name)
+            return manifest.model_copy(update={"study_name": name})
+        if not anew:
+            break
+    return manifest.model_copy(update={"joined": shared and not made_here})
+
+
+def _build(storage: BaseStorage, settings: Settings, manifest: Manifest) -> optuna.Study:
+    # Folders that share a study and a seed would otherwise all draw the same values.
+    run = manifest.run + (int(manifest.owner, 16) if manifest.joined else 0)
+    objectives = len(settings.direction)
+    return optuna.load_study(
+        study_name=manifest.study_name,
+        storage=storage,
+        sampler=make_sampler(settings.sampler, seed=settings.seed, run=run, objectives=objectives),
+        pruner=make_pruner(settings.pruner),
+    )
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(max(verbosity, optuna.logging.WARNING))
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def _disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = shown(Path(error.filename)) if error.filename else "the study folder"
+        if isinstance(error, PermissionError | NotADirectoryError | FileExistsError):
+            raise ConfigError(
+                f"cannot use {where}: {error.strerror}; set `dir` to a folder that you can write to"
+            ) from None
+        raise StorageError(f"cannot write to {where}: {error.strerror}") from None

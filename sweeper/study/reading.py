@@ -1,0 +1,165 @@
+"""A study from outside. Nothing here writes to it, or gets in the way of a running sweep."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.storages import BaseStorage
+from optuna.trial import TrialState
+
+from sweeper.config.loading import load_config, read_values, settings_from
+from sweeper.config.settings import Settings
+from sweeper.errors import ConfigError
+from sweeper.study import withheld
+from sweeper.study.history import directions_of, find_study
+from sweeper.study.journal import Journal
+from sweeper.study.layout import StudyFolder, shown
+from sweeper.study.lock import owner_of
+from sweeper.study.manifest import Manifest, read_manifest
+from sweeper.study.origin import Origin
+from sweeper.study.places import folder_at, named_folder
+from sweeper.study.snapshot import State, StudySnapshot, count_spent, snapshot_trial
+
+
+@dataclass(frozen=True)
+class Recalled:
+    settings: Settings
+    origin: Origin
+    cwd: Path
+
+
+def find_folder(study: Path) -> StudyFolder:
+    """From a study folder or its config."""
+    if not os.path.isfile(study):
+        folder = folder_at(study)
+        _manifest_of(folder)
+        return folder
+    name, dir = _name_and_dir(study)
+    folders = [named_folder(name, dir, cwd) for cwd in (Path.cwd(), study.absolute().parent)]
+    for folder in folders:
+        if read_manifest(folder):
+            return folder
+    raise ConfigError(
+        f"{study} has no study in {shown(folders[0].path)} yet; begin it with"
+        f" `sweep start {shlex.quote(str(study))}`, or name the study's folder"
+    )
+
+
+def is_running(folder: StudyFolder) -> bool:
+    return owner_of(folder) is not None
+
+
+def read_study(study: Path) -> StudySnapshot:
+    folder = find_folder(study)
+    # The sweep may begin or end between any two of these looks.
+    was_running = is_running(folder)
+    manifest = _manifest_of(folder)
+    state = manifest.state
+    if state == "running" and not (was_running or is_running(folder)):
+        state = "interrupted"
+    stored = _load(folder, manifest)
+    return take_snapshot(stored, folder, manifest.name, manifest.owner, state, manifest.settings)
+
+
+def load_study(folder: str | os.PathLike[str]) -> optuna.Study:
+    """The Optuna study that is stored in a study folder. It starts nothing."""
+    found = find_folder(Path(folder).expanduser())
+    return _load(found, _manifest_of(found))
+
+
+def recall(folder: StudyFolder, overrides: Mapping[str, Any]) -> Recalled:
+    """The settings of the last run, with the overrides."""
+    manifest = _manifest_of(folder)
+    cwd, origin = manifest.working_directory(folder), manifest.origin
+    if origin.in_python or not origin.config:
+        raise ConfigError(f"{shown(folder.path)} was made from Python; {_way_back(manifest, cwd)}")
+    values = {"name": manifest.name, **withheld.restored(manifest, cwd, overrides), **overrides}
+    return Recalled(
+        settings_from(values, cwd=cwd),
+        Origin(config=cwd / origin.config, overrides={**origin.overrides, **overrides}),
+        cwd,
+    )
+
+
+def take_snapshot(
+    study: optuna.Study,
+    folder: StudyFolder,
+    name: str,
+    owner: str,
+    state: State,
+    settings: Mapping[str, Any],
+) -> StudySnapshot:
+    trials = tuple(
+        snapshot_trial(trial, folder, owner, owner_alive=state == "running")
+        for trial in study.get_trials(deepcopy=False)
+        if trial.state is not TrialState.WAITING
+    )
+    return StudySnapshot(
+        name=name,
+        folder=folder,
+        state=state,
+        n_trials=settings.get("n_trials"),
+        spent=count_spent(trials),
+        directions=directions_of(study),
+        trials=trials,
+        settings=settings,
+        study=study,
+    )
+
+
+def _manifest_of(folder: StudyFolder) -> Manifest:
+    if manifest := read_manifest(folder):
+        return manifest
+    problem = "has no study.json" if folder.path.exists() else "does not exist"
+    raise ConfigError(
+        f"{shown(folder.path)} {problem}; name a study folder, such as sweeps/NAME, or its config"
+    )
+
+
+def _name_and_dir(config: Path) -> tuple[str | None, str | None]:
+    try:
+        settings = load_config(config)
+    except ConfigError:
+        # Results stay within reach while the config is being edited, or its objective is away.
+        values = read_values(config)
+        dir = os.path.expanduser(str(values.get("dir") or ""))
+        return str(values.get("name") or config.stem), dir
+    return settings.name, settings.dir
+
+
+def _load(folder: StudyFolder, manifest: Manifest) -> optuna.Study:
+    if study := find_study(_storage_of(folder, manifest), manifest):
+        return study
+    raise ConfigError(
+        f"{shown(folder.path)}: the study `{manifest.study_name}` is not in {manifest.storage};"
+        " restore it from a copy"
+    )
+
+
+def _storage_of(folder: StudyFolder, manifest: Manifest) -> BaseStorage:
+    location = manifest.storage
+    if location.kind in ("folder", "journal"):
+        return Journal(Path(location.address or folder.journal)).load()
+    if location.kind != "database":
+        raise ConfigError(
+            f"{shown(folder.path)} keeps its trials in {location}, which only its own script can"
+            " read; see trials.csv there"
+        )
+    # SQLAlchemy is slow to import.
+    from sweeper.study.database import connect
+
+    cwd = manifest.working_directory(folder)
+    return connect(withheld.storage_url(manifest, cwd), cwd, create=False)
+
+
+def _way_back(manifest: Manifest, cwd: Path) -> str:
+    origin = manifest.origin
+    if not origin.script:
+        return f"run its code again in {cwd}, with `name={manifest.name!r}`"
+    return f"run `{shlex.join(('python', origin.script, *origin.argv[1:]))}` in {cwd}"
