@@ -36,5 +36,6 @@ def machine(driver, tmp_path, monkeypatch):
         """Each device is a UUID, or the keywords of `line`."""
         lines = (line(one) if isinstance(one, str) else line(**one) for one in devices)
         path.write_text("".join(lines))
+        return path
 
     return install

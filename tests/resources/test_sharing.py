@@ -48,16 +48,16 @@ def test_fractions_share_each_gpu_evenly(project, machine):
 
 
 def test_trials_keep_off_a_gpu_that_another_program_takes(project, machine):
-    machine({"uuid": "GPU-a", "pid": 1}, "GPU-b", "GPU-c", "GPU-d")
+    taken = [{"uuid": "GPU-a", "pid": 1}, {"uuid": "GPU-b", "pid": 1}]
+    machine(*taken, "GPU-c", "GPU-d").rename("later.txt")
+    machine(taken[0], "GPU-b", "GPU-c", "GPU-d")
     source = """
         import os
-        from pathlib import Path
 
         def objective(trial):
             (trial.dir / "gpus").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
-            machine = Path(os.environ["STAND_IN_GPUS"])
-            Path("next").write_text(machine.read_text().replace(" 0 -1", " 1 -1", 1 - bool(trial.number)))
-            os.replace("next", machine)
+            if trial.number == 0:
+                os.replace("later.txt", os.environ["STAND_IN_GPUS"])
             return 0
     """
     first, *_, last = given(project, project.run(source, n_trials=4))
