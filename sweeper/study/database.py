@@ -9,11 +9,13 @@ from typing import Any
 
 from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 from optuna.storages import BaseStorage, RDBStorage, get_storage
+from optuna.trial import FrozenTrial
 from sqlalchemy import exc
 from sqlalchemy.engine import URL, make_url
 
 from sweeper.config.secrets import hide_password, scrub
 from sweeper.errors import ConfigError, StorageError
+from sweeper.study.internals import id_of
 
 PATIENCE = 30.0
 _PATIENCE_AT_FIRST = 3.0
@@ -39,7 +41,6 @@ class Database(BaseStorage):
         self._lost = False
 
     create_new_study = _retried("create_new_study")
-    create_new_trial = _retried("create_new_trial")
     delete_study = _retried("delete_study")
     get_all_studies = _retried("get_all_studies")
     get_all_trials = _retried("get_all_trials")
@@ -58,6 +59,21 @@ class Database(BaseStorage):
     set_trial_state_values = _retried("set_trial_state_values")
     set_trial_system_attr = _retried("set_trial_system_attr")
     set_trial_user_attr = _retried("set_trial_user_attr")
+
+    def create_new_trial(self, study_id: int, template_trial: FrozenTrial | None = None) -> int:
+        tried = False
+
+        def create() -> int:
+            nonlocal tried
+            # The last try may have made the trial, with only its answer lost.
+            if tried and template_trial and template_trial.datetime_start:
+                for trial in self._storage.get_all_trials(study_id, deepcopy=False):
+                    if trial.datetime_start == template_trial.datetime_start:
+                        return id_of(trial)
+            tried = True
+            return self._storage.create_new_trial(study_id, template_trial)
+
+        return int(self._call(create))
 
     def release(self) -> None:
         """Closes the connections. A later call makes a new one."""

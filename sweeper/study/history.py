@@ -57,7 +57,7 @@ class History:
         last, now = self.last, self.now
         if not last or self._own or not any(self.folder.trials.glob("*")):
             return
-        same_place = (last.storage, last.study_name) == (now.storage, now.study_name)
+        same_place = last.has_study_of(now)
         if same_place and self.study and last.state == "running":
             return  # A power cut took the first trials' entries before any had ended.
         if last.storage != now.storage:

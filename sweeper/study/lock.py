@@ -83,13 +83,13 @@ class FolderLock:
     def _announce(self) -> None:
         shutil.rmtree(self.folder.scratch, ignore_errors=True)
         self.folder.scratch.mkdir(exist_ok=True)
-        partial = self.folder.owner.with_suffix(".partial")
-        descriptor = self._open(partial)
+        unseen = self.folder.owner.with_suffix(".new")
+        descriptor = self._open(unseen)
         files.try_lock(descriptor)
         since = time.strftime("%Y-%m-%d %H:%M:%S")
         owner = f"process {os.getpid()} on {socket.gethostname()}, since {since}"
         os.write(descriptor, owner.encode())
-        files.rename_while_open(partial, self.folder.owner)
+        files.link_or_move(unseen, self.folder.owner)
 
     def _open(self, path: Path) -> int:
         self._descriptors.append(files.open_to_append(path))

@@ -77,6 +77,12 @@ class Manifest(_Stored):
     settings: dict[str, Any]
     given: tuple[str, ...]
 
+    def but(self, **changes: Any) -> Manifest:
+        return self.model_copy(update=changes)
+
+    def has_study_of(self, other: Manifest) -> bool:
+        return (self.storage, self.study_name) == (other.storage, other.study_name)
+
     def write(self, folder: StudyFolder) -> None:
         text = json.dumps(self.model_dump(), indent=2)
         write_atomically(folder.manifest, f"{text}\n".encode(), durable=True)

@@ -20,11 +20,11 @@ from sweeper.study import places
 from sweeper.study.history import History, directions_of, find_study
 from sweeper.study.internals import storage_of
 from sweeper.study.layout import StudyFolder, shown
-from sweeper.study.manifest import Manifest, read_manifest, stored_origin, stored_settings
+from sweeper.study.manifest import Location, Manifest, read_manifest, stored_origin, stored_settings
 from sweeper.study.origin import Origin
 from sweeper.study.reading import take_snapshot
 from sweeper.study.snapshot import State, StudySnapshot
-from sweeper.study.storages import OpenStorage, location_of, open_storage
+from sweeper.study.storages import lent_by, location_of, open_storage
 
 
 @dataclass
@@ -50,11 +50,8 @@ class OpenStudy:
         # If the state cannot be written, the study reads as interrupted, which is true enough.
         with self._held, suppress(OSError):
             if manifest:
-                ending = {"state": state, "empty": self._is_empty()}
-                manifest.model_copy(update=ending).write(self.folder)
-
-    def _is_empty(self) -> bool:
-        return self.run == 0 and not any(self.folder.trials.glob("*"))
+                empty = self.run == 0 and not any(self.folder.trials.glob("*"))
+                manifest.but(state=state, empty=empty).write(self.folder)
 
 
 def open_study(
@@ -68,9 +65,8 @@ def open_study(
 ) -> OpenStudy:
     """`folder` is for `sweep resume`, and overrides the settings."""
     warnings: list[str] = []
-    resuming = folder is not None
-    lent = storage_of(study) if study else settings.storage
-    in_memory = lent is not None and location_of(lent).kind == "memory"
+    given = storage_of(study) if study else settings.storage
+    in_memory = given is not None and location_of(given).kind == "memory"
     if in_memory:
         warnings.append(
             "the study's storage is in memory, so it cannot be resumed or read from outside;"
@@ -78,70 +74,50 @@ def open_study(
         )
     with _disk_errors(), ExitStack() as held:
         if folder or settings.name or settings.dir:
-            folder = folder or places.named_folder(settings.name, settings.dir, Path.cwd())
-            place = places.take_named(folder, fresh=fresh, warnings=warnings)
+            named = folder or places.named_folder(settings.name, settings.dir, Path.cwd())
+            place = places.take_named(named, fresh=fresh, warnings=warnings)
         else:
             place = places.take_unnamed(settings, origin, resumable=not in_memory)
-        folder = place.lock.folder
-        held.callback(places.abandon, folder)
+        held.callback(places.abandon, place.folder)
         held.callback(place.lock.release)
 
-        last = read_manifest(folder)
-        cwd = (
-            last.working_directory(folder) if last and (resuming or not last.empty) else Path.cwd()
-        )
-        if study:
-            stored = OpenStorage(storage_of(study), location_of(storage_of(study)))
-        else:
-            stored = open_storage(settings.storage, folder, cwd)
+        last = read_manifest(place.folder)
+        settled = last and (folder or not last.empty)
+        cwd = last.working_directory(place.folder) if last and settled else Path.cwd()
+        stored = lent_by(study) if study else open_storage(settings.storage, place.folder, cwd)
         held.callback(stored.release)
 
-        name = settings.name or (last.name if last else folder.path.name)
-        manifest = Manifest(
-            name=name,
-            owner=last.owner if last else uuid.uuid4().hex,
-            state="running",
-            run=0,
-            cwd=str(cwd),
-            folder=str(folder.path),
-            storage=stored.location,
-            study_name=study.study_name if study else name,
-            unnamed=place.unnamed,
-            origin=stored_origin(origin, cwd),
-            settings=stored_settings(settings, cwd),
-            given=tuple(sorted(settings.given)),
+        manifest = _next_manifest(last, place, settings, origin, cwd, stored.location)
+        if study:
+            manifest = manifest.but(study_name=study.study_name)
+        history = History(
+            place.folder, last, manifest, study or find_study(stored.storage, manifest)
         )
-        if last and not study and (last.name == name or stored.location.kind == "folder"):
-            manifest = manifest.model_copy(update={"study_name": last.study_name})
-
-        history = History(folder, last, manifest, study or find_study(stored.storage, manifest))
         history.refuse_if_lost(origin)
         if not study and not history.has_trials:
             anew = not last and (fresh or place.unnamed is not None)
-            manifest = _create(stored.storage, settings, manifest, history, anew=anew)
-            history = History(folder, last, manifest, find_study(stored.storage, manifest))
-        elif last:
-            manifest = manifest.model_copy(update={"joined": last.joined})
+            manifest = _create_or_join(stored.storage, settings, history, anew=anew)
+            history = History(place.folder, last, manifest, find_study(stored.storage, manifest))
         history.refuse_changes(settings, origin, lent=bool(study), allow_changes=allow_changes)
         warnings += history.set_strays_aside()
-        if last and history.has_trials:
-            manifest = manifest.model_copy(update={"run": last.run + 1})
+
+        manifest = manifest.but(run=last.run + 1 if last and history.has_trials else 0)
         if not study:
             study = _build(stored.storage, settings, manifest)
         elif history.trials and not in_memory:
             study.sampler.reseed_rng()
-        manifest.write(folder)
+        manifest.write(place.folder)
         return OpenStudy(
-            folder,
-            name,
-            manifest.owner,
-            cwd,
-            manifest.run,
-            study,
-            warnings,
-            settings,
-            manifest,
-            held.pop_all(),
+            folder=place.folder,
+            name=manifest.name,
+            owner=manifest.owner,
+            cwd=cwd,
+            run=manifest.run,
+            study=study,
+            warnings=warnings,
+            _settings=settings,
+            _manifest=manifest,
+            _held=held.pop_all(),
         )
 
 
@@ -160,25 +136,52 @@ def scratch_study(settings: Settings, folder: StudyFolder, cwd: Path) -> OpenStu
     return OpenStudy(folder, name, uuid.uuid4().hex, cwd, 0, study, [], settings)
 
 
-def _create(
-    storage: BaseStorage, settings: Settings, manifest: Manifest, history: History, *, anew: bool
+def _next_manifest(
+    last: Manifest | None,
+    place: places.Place,
+    settings: Settings,
+    origin: Origin,
+    cwd: Path,
+    location: Location,
 ) -> Manifest:
-    """Makes the study, or joins the one of that name. With `anew`, finds a name that is free."""
-    made_here = history.last is not None and not history.last.joined and history.study is not None
-    shared = manifest.storage.kind != "folder"
-    if history.study and made_here and not history.trials:
+    name = settings.name or (last.name if last else place.folder.path.name)
+    # In a shared storage, another name means another study. A folder's own journal has just one.
+    same = last if last and (last.name == name or location.kind == "folder") else None
+    return Manifest(
+        name=name,
+        owner=last.owner if last else uuid.uuid4().hex,
+        state="running",
+        run=0,
+        cwd=str(cwd),
+        folder=str(place.folder.path),
+        storage=location,
+        study_name=same.study_name if same else name,
+        joined=bool(same and same.joined),
+        unnamed=place.unnamed,
+        origin=stored_origin(origin, cwd),
+        settings=stored_settings(settings, cwd),
+        given=tuple(sorted(settings.given)),
+    )
+
+
+def _create_or_join(
+    storage: BaseStorage, settings: Settings, history: History, *, anew: bool
+) -> Manifest:
+    """For a folder with no trials yet. With `anew`, takes a name that is free and joins nothing."""
+    last, now = history.last, history.now
+    shared = now.storage.kind != "folder"
+    made_here = bool(last and history.study and not last.joined and last.has_study_of(now))
+    if history.study and (made_here or not shared) and not history.trials:
         # Nothing ran, so nothing of the first start, such as its direction, may bind this one.
         others_may_use_it = shared and directions_of(history.study) == settings.direction
         if not others_may_use_it:
-            storage.delete_study(storage.get_study_id_from_name(manifest.study_name))
+            storage.delete_study(storage.get_study_id_from_name(now.study_name))
     directions = [StudyDirection[direction.upper()] for direction in settings.direction]
-    for name in places.numbered(manifest.study_name):
+    for name in places.numbered(now.study_name) if anew else [now.study_name]:
         with suppress(DuplicatedStudyError), _quietly():
             storage.create_new_study(directions, name)
-            return manifest.model_copy(update={"study_name": name})
-        if not anew:
-            break
-    return manifest.model_copy(update={"joined": shared and not made_here})
+            return now.but(study_name=name, joined=False)
+    return now.but(joined=shared and not made_here)
 
 
 def _build(storage: BaseStorage, settings: Settings, manifest: Manifest) -> optuna.Study:

@@ -32,6 +32,10 @@ class Place:
     lock: FolderLock
     unnamed: Unnamed | None = None
 
+    @property
+    def folder(self) -> StudyFolder:
+        return self.lock.folder
+
 
 def folder_at(path: str | os.PathLike[str]) -> StudyFolder:
     return StudyFolder(Path(os.path.realpath(path)))
