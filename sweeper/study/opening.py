@@ -77,7 +77,7 @@ def open_study(
             named = folder or places.named_folder(settings.name, settings.dir, Path.cwd())
             place = places.take_named(named, fresh=fresh, warnings=warnings)
         else:
-            place = places.take_unnamed(settings, origin, resumable=not in_memory)
+            place = places.take_unnamed(settings, origin, fresh=fresh, resumable=not in_memory)
         held.callback(places.abandon, place.folder)
         held.callback(place.lock.release)
 

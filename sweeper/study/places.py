@@ -69,7 +69,7 @@ def take_named(folder: StudyFolder, *, fresh: bool, warnings: list[str]) -> Plac
     return Place(lock)
 
 
-def take_unnamed(settings: Settings, origin: Origin, *, resumable: bool) -> Place:
+def take_unnamed(settings: Settings, origin: Origin, *, fresh: bool, resumable: bool) -> Place:
     """A new folder, unless the last run was this very one and was interrupted, or did nothing."""
     identity = origin.objective or settings.objective or "command"
     name = re.sub(r"[^\w-]", "", re.split("[:.]", identity)[-1])[:100] or "objective"
@@ -86,7 +86,7 @@ def take_unnamed(settings: Settings, origin: Origin, *, resumable: bool) -> Plac
         if not (last := _unnamed_manifest(folder)) or not last.unnamed:
             continue
         interrupted = last.state in ("running", "interrupted")
-        if last.empty or (interrupted and fingerprint and last.unnamed == unnamed):
+        if last.empty or (interrupted and not fresh and fingerprint and last.unnamed == unnamed):
             with suppress(InUse):
                 lock = FolderLock(folder)
                 if _unnamed_manifest(folder) == last:
