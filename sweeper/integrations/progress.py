@@ -17,7 +17,7 @@ class Progress:
     def __init__(self, metric: str) -> None:
         if not isinstance(metric, str):
             raise TypeError(
-                'SweeperCallback takes only the name of a metric, as in SweeperCallback("val_loss");'
+                'SweeperCallback takes the name of a metric, as in SweeperCallback("val_loss");'
                 " it finds the trial by itself"
             )
         self._metric = metric
