@@ -15,6 +15,7 @@ from optuna.samplers import BaseSampler
 
 from sweeper.config.mistakes import Invalid, Mistakes
 from sweeper.config.readers import Reader, boolean, either, fields, named, real, whole, word
+from sweeper.config.wandb import hyperband
 
 T = TypeVar("T")
 
@@ -104,6 +105,7 @@ _PRUNERS: dict[str, _Algorithm[BasePruner]] = {
     ),
     "percentile": _Algorithm(pruners.PercentilePruner, percentile=real(0, 100), **_RANKING),
     "threshold": _Algorithm(pruners.ThresholdPruner, lower=real(), upper=real(), **_SCHEDULE),
+    hyperband.NAME: _Algorithm(hyperband.Hyperband, **hyperband.OPTIONS),
 }
 
 _ALIASES = {
@@ -170,10 +172,12 @@ def read_pruner(value: object) -> Choice | BasePruner:
 
 def _read_choice(value: object, known: Mapping[str, _Algorithm[Any]]) -> Choice:
     options = dict(named(value))
+    public = [name for name in known if name != hyperband.NAME]
     if (name := options.pop("name", None)) is None:
-        raise Invalid(f"`name` is missing; add one of {', '.join(known)}")
-    aliases = {alias: target for alias, target in _ALIASES.items() if target in known}
-    name = word(*known, aliases=aliases)(name)
+        raise Invalid(f"`name` is missing; add one of {', '.join(public)}")
+    if not (isinstance(name, str) and name in known):
+        aliases = {alias: target for alias, target in _ALIASES.items() if target in known}
+        name = word(*public, aliases=aliases)(name)
     mistakes = Mistakes()
     options = fields(options, known[name].options, mistakes, hints=_HINTS)
     mistakes.raise_if_any()

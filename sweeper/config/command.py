@@ -61,7 +61,7 @@ def _pattern(value: object) -> str:
     return pattern
 
 
-_METRIC_KEYS: dict[str, readers.Reader[str]] = {
+METRIC_KEYS: dict[str, readers.Reader[str]] = {
     "name": readers.label,
     "pattern": _pattern,
     "step": readers.label,
@@ -76,7 +76,7 @@ def read_metric(value: object) -> Metric:
     mistakes = Mistakes()
     hints = {"goal": "set `direction` at the top level", "regex": "use `pattern`"}
     given = readers.fields(
-        readers.named(value), _METRIC_KEYS, mistakes, required=("name",), hints=hints
+        readers.named(value), METRIC_KEYS, mistakes, required=("name",), hints=hints
     )
     mistakes.raise_if_any()
     return Metric(**given)

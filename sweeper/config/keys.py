@@ -19,7 +19,8 @@ from sweeper.config.mistakes import Invalid, Mistakes, shown
 from sweeper.config.readers import Reader, either, expected, is_word, label, mapping, several, whole
 from sweeper.config.reference import read_objective
 from sweeper.config.settings import Tracker
-from sweeper.config.space import read_choices, read_dimension
+from sweeper.config.space import read_choices
+from sweeper.config.wandb.parameters import read_any_dimension
 
 _PYTHON_ONLY = "it is Python only: pass it to `Sweeper(...)` or `Sweeper.from_config(...)`"
 HINTS = {
@@ -30,7 +31,8 @@ HINTS = {
     "load_if_exists": "remove it: a named study always goes on, unless started with `--fresh`",
     "show_progress_bar": "remove it: progress is shown unless `quiet` is true",
     "search_space": "use `space`",
-    "parameters": "use `space`",
+    "parameters": "use `space`, or add `method` if this is a W&B sweep file",
+    "wandb": "remove it: a W&B sweep file is recognised by its `method` and `parameters`",
     "params": "use `space`",
     "callbacks": _PYTHON_ONLY,
     "study": _PYTHON_ONLY,
@@ -43,7 +45,7 @@ def key_readers(folders: Sequence[Path]) -> dict[str, Reader[Any]]:
     return {
         "objective": partial(read_objective, folders=folders),
         "objective_args": mapping(lambda value: value),
-        "space": mapping(read_dimension),
+        "space": mapping(read_any_dimension),
         "name": _name,
         "dir": lambda value: os.path.expanduser(label(value)),
         "storage": _storage,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +14,8 @@ from sweeper.config.overrides import override
 from sweeper.config.resolution import resolve
 from sweeper.config.secrets import hide_password
 from sweeper.config.settings import Settings
+from sweeper.config.wandb import translation
+from sweeper.config.wandb.recognition import as_sweep_file
 from sweeper.errors import ConfigError
 
 
@@ -23,19 +25,34 @@ def load_config(
     """An objective's file is looked for beside the config, then in `cwd`."""
     cwd = cwd or Path.cwd()
     document = _read(path, cwd)
-    origin = _Origin(path, document)
-    mistakes = Mistakes(document.duplicates)
-    values = document.values
-    for key, value in overrides.items():
-        origin.overridden[(key,)] = key
-        with mistakes.under(key):
-            values, target = override(values, key, value)
-            origin.overridden[target] = key
+    folders = ((cwd / path).parent, cwd)
+    remarks: tuple[str, ...] = ()
+    if sweep_file := as_sweep_file(document):
+        origin, mistakes = _Origin(path, sweep_file), Mistakes()
+        values, remarks = _translate(origin, overrides, folders)
+        overrides = {key: value for key, value in overrides.items() if not translation.owns(key)}
+    else:
+        origin, mistakes = _Origin(path, document), Mistakes(document.duplicates)
+        values = document.values
+    values = origin.override(values, overrides, mistakes)
     with mistakes.under():
-        settings = resolve(values, ((cwd / path).parent, cwd), default_name=path.stem)
+        settings = resolve(values, folders, default_name=path.stem)
     if mistakes:
         raise origin.error(mistakes)
-    return settings
+    return settings.model_copy(update={"remarks": remarks})
+
+
+def _translate(
+    origin: _Origin, overrides: Mapping[str, Any], folders: Sequence[Path]
+) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """A W&B sweep file as the values of a config, and the warnings about it."""
+    mistakes = Mistakes()
+    values = origin.override(origin.document.values, translation.changes(overrides), mistakes)
+    with mistakes.under():
+        values, remarks = translation.translate(values, folders, overrides.keys())
+    if mistakes:
+        raise origin.error(mistakes)
+    return values, origin.lines([*origin.document.duplicates, *remarks])
 
 
 def settings_from(
@@ -55,8 +72,10 @@ def settings_from(
 
 
 def read_values(path: Path) -> dict[str, Any]:
-    """What the file says, with no look at its keys."""
+    """What the file says, with no look at its keys. Of a W&B file, only what it calls the study."""
     document = _read(path, Path())
+    if sweep_file := as_sweep_file(document):
+        return {"name": translation.study_name(sweep_file.values)}
     if document.duplicates:
         raise _Origin(path, document).error(document.duplicates)
     return dict(document.values)
@@ -106,10 +125,23 @@ class _Origin:
     document: Document = field(default_factory=Document)
     overridden: dict[KeyPath, str] = field(default_factory=dict)
 
+    def override(
+        self, values: dict[str, Any], overrides: Mapping[str, Any], mistakes: Mistakes
+    ) -> dict[str, Any]:
+        for key, value in overrides.items():
+            self.overridden[(key,)] = key
+            with mistakes.under(key):
+                values, target = override(values, key, value)
+                self.overridden[target] = key
+        return values
+
     def error(self, mistakes: Iterable[Mistake]) -> ConfigError:
+        return ConfigError("\n".join(self.lines(mistakes)))
+
+    def lines(self, mistakes: Iterable[Mistake]) -> tuple[str, ...]:
         ordered = sorted(mistakes, key=lambda mistake: self._line(mistake) or 0)
         lines = (printable(hide_password(self._describe(mistake))) for mistake in ordered)
-        return ConfigError("\n".join(dict.fromkeys(lines)))
+        return tuple(dict.fromkeys(lines))
 
     def _line(self, mistake: Mistake) -> int | None:
         return mistake.line or self.document.line_of(mistake.path)

@@ -18,7 +18,8 @@ from sweeper.config.command import (
 )
 from sweeper.config.mistakes import Invalid, KeyPath, Mistakes, closest, suggestion
 from sweeper.config.settings import Settings
-from sweeper.config.space import Choices, Dimension, Floats, read_dimension
+from sweeper.config.space import Choices, Dimension, Floats
+from sweeper.config.wandb.parameters import read_any_dimension
 from sweeper_workers.placeholders import names_in
 
 
@@ -36,7 +37,7 @@ class Rules:
         self.space: dict[str, Dimension] = {}
         for name in self.parameters:
             with suppress(Invalid):
-                self.space[name] = read_dimension(values["space"][name])
+                self.space[name] = read_any_dimension(values["space"][name])
 
     def check(self, in_python: bool) -> None:
         self._program(in_python)

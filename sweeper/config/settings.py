@@ -16,7 +16,7 @@ from sweeper.config.plain import plain
 from sweeper.config.reference import reference_to
 from sweeper.config.secrets import HIDDEN
 from sweeper.config.space import Choices, Dimension
-from sweeper_workers.job import Command, Metric, Reference
+from sweeper_workers.job import Command, Metric, Reference, Wandb
 
 
 class Tracker(BaseModel):
@@ -70,8 +70,13 @@ class Settings(BaseModel):
     track: tuple[Tracker, ...] = ()
     ray: str | None = None
 
+    wandb: Wandb | None = None
+    """Only a W&B sweep file sets it."""
+
     given: frozenset[str] = frozenset()
     """The keys that the user set. It is not a setting, and equality ignores it."""
+    remarks: tuple[str, ...] = ()
+    """Warnings from the reading of the file, and no setting either."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Settings) and self._by_key() == other._by_key()
@@ -89,6 +94,7 @@ class Settings(BaseModel):
             metrics=self.metric,
             fallbacks=self.fallbacks,
             micro_batch_of=self.micro_batch_of,
+            wandb=self.wandb,
         )
 
     def warnings(self) -> list[str]:
@@ -104,7 +110,7 @@ class Settings(BaseModel):
                 for name, dimension in self.space.items()
                 if isinstance(dimension, Choices) and "None" in dimension.values
             ]
-        else:
+        elif not self.wandb:
             used = placeholders_of(self.command)
             if "micro_batch" in used and isinstance(self.micro_batch_of, str):
                 used.add(self.micro_batch_of)
@@ -124,7 +130,7 @@ class Settings(BaseModel):
                     "the command has no {trial_dir}, so trials that run side by side may overwrite"
                     " each other's files; pass it as the script's output folder"
                 )
-        return [printable(warning) for warning in found]
+        return [printable(warning) for warning in (*self.remarks, *found)]
 
     def to_plain(self) -> dict[str, Any]:
         """The settings as a config spells them, for JSON.
@@ -133,11 +139,20 @@ class Settings(BaseModel):
         """
         values = self._by_key() | {
             "direction": self.direction[0] if len(self.direction) == 1 else self.direction,
+            "enqueue": [self._real(params) for params in self.enqueue],
             "env": dict.fromkeys(self.env, HIDDEN),
             "metric": [metric.model_dump(exclude_defaults=True) for metric in self.metric],
             "track": [tracker.model_dump(exclude_defaults=True) for tracker in self.track],
         }
+        if self.wandb:
+            values["wandb"] = self.wandb.model_dump()
+        else:
+            del values["wandb"]
         return {key: plain(value) for key, value in values.items()}
 
+    def _real(self, drawn: dict[str, Any]) -> dict[str, Any]:
+        declared = self.space.keys() & drawn.keys()
+        return drawn | {name: self.space[name].value_of(drawn[name]) for name in declared}
+
     def _by_key(self) -> dict[str, Any]:
-        return {key: value for key, value in self if key != "given"}
+        return {key: value for key, value in self if key not in ("given", "remarks")}

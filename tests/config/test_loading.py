@@ -186,7 +186,7 @@ def test_assignments_are_yaml_with_structure_only_in_brackets():
 
 
 def test_every_setting_can_be_given_and_is_documented():
-    keys = Settings.model_fields.keys() - {"given"}
+    keys = Settings.model_fields.keys() - {"given", "remarks", "wandb"}
     page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
     assert key_readers(()).keys() == keys
     assert [key for key in keys if f"| `{key}` |" not in page] == []

@@ -31,6 +31,13 @@ class Metric(Message):
     file: str | None = None
 
 
+class Wandb(Message):
+    """Marks a command that comes from a W&B sweep file, and is run as W&B's agent would."""
+
+    nested: dict[str, tuple[str, ...]] = {}
+    """For each parameter that is in a group, the keys that lead to it."""
+
+
 class Command(Message):
     """A program that each trial runs, with placeholders in its arguments."""
 
@@ -38,6 +45,7 @@ class Command(Message):
     metrics: tuple[Metric, ...]
     fallbacks: dict[str, tuple[Any, ...]] = {}
     micro_batch_of: str | int | None = None
+    wandb: Wandb | None = None
 
 
 class Limits(Message):

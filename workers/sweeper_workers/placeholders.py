@@ -7,14 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-_TOKEN = re.compile(
-    r"""
-      \$\{ (?: [^{}] | \{ (?: [^{}] | \{ [^{}]* \} )* \} )* \}   # a shell's or Hydra's, which nest
-    | (?P<doubled> \{\{ | \}\} )
-    | \{ (?P<name> [^\W\d] [^{}\s"',]* ) \}
-    """,
-    re.VERBOSE,
-)
+_FOREIGN = r"\$\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"
+"""A shell's or Hydra's `${...}`, which may nest."""
+_TOKEN = re.compile(_FOREIGN + r"""|(?P<doubled>\{\{|\}\})|\{(?P<name>[^\W\d][^{}\s"',]*)\}""")
 
 
 def names_in(argument: str) -> list[str]:
@@ -31,6 +26,11 @@ def fill(argument: str, values: Mapping[str, Any]) -> str:
         return token[0][0] if token["doubled"] else token[0]
 
     return _TOKEN.sub(replace, argument)
+
+
+def escape(text: str) -> str:
+    """The argument that `fill` turns into this text."""
+    return re.sub(_FOREIGN + "|([{}])", lambda token: token[0] * (2 if token[1] else 1), text)
 
 
 def _written(value: object) -> str:

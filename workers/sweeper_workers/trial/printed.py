@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from sweeper_workers.job import Metric
 
 _MAX_LINE = 2**16
-_MAX_NAMES = 12
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)\b)"
+_CURSOR_UP = re.compile(r"\x1b\[\d*[AF]")
+_UP = "\v"
+"""Stands for a move of the cursor to an earlier line."""
+_WHOLE = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)"
+_NUMBER = rf"[-+]?(?:(?:{_WHOLE}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)\b)"
 _NAME_START = r"(?<![\w./-])"
 _ASSIGNED = r"""['"]?\s*[=:]\s*(?:['"]|(?:tensor|np\.float\d+)\()?"""
 _ANY_NAME = re.compile(rf"{_NAME_START}([A-Za-z_][\w./-]{{0,60}}){_ASSIGNED}{_NUMBER}")
@@ -34,7 +37,8 @@ class Lines:
         pieces = (self._rest + (data or b"\n")).splitlines(keepends=True)
         # A final \r may be the first half of \r\n.
         self._rest = b"" if pieces[-1].endswith(b"\n") else pieces.pop()[-_MAX_LINE:]
-        return [_ESCAPES.sub("", piece[-_MAX_LINE:].decode(errors="replace")) for piece in pieces]
+        texts = (piece[-_MAX_LINE:].decode(errors="replace") for piece in pieces)
+        return [_ESCAPES.sub("", _CURSOR_UP.sub(_UP, text)) for text in texts]
 
 
 class MetricReader:
@@ -49,29 +53,34 @@ class MetricReader:
         self._step: int | None = None
         self._count = 0
         self._pending: list[float] = []
-        self._redrawing = False
-        self._last_redrawn: list[float] = []
+        self._settled: list[float] = []
+        self._moved_up = False
 
     def read(self, piece: str) -> list[Reading]:
-        """A line that is drawn again and again counts as it stands when it, or its step, ends."""
+        """A line that is drawn again and again counts as it stands when it ends or is wiped.
+
+        The change of a step ends it too.
+        """
         readings = []
         if (step := self._step_in(piece)) not in (None, self._step):
             readings = self._settle()
             self._step = step
         if self._name in piece and (values := self._values_in(piece)):
             self._pending = values
-        if piece.endswith("\n"):
+        # An inner bar is drawn by moving down a line and up again.
+        is_inner_bar = piece.endswith(f"{_UP}\n")
+        is_wiped = piece.startswith("  ") and piece.isspace()
+        if is_wiped or (piece.endswith("\n") and not is_inner_bar):
             readings += self._settle()
-        self._redrawing = not piece.endswith("\n")
+        self._moved_up |= _UP in piece
         return readings
 
     def _settle(self) -> list[Reading]:
         values, self._pending = self._pending, []
-        if self._redrawing and values:
-            # Nested bars move between lines, so one bar's line may end many times.
-            if values == self._last_redrawn and self._step is None:
-                return []
-            self._last_redrawn = values
+        # The line of an outer bar ends each time that an inner one is drawn.
+        if not values or (self._moved_up and values == self._settled and self._step is None):
+            return []
+        self._settled, self._moved_up = values, False
         first, self._count = self._count, self._count + len(values)
         return [
             Reading(value, index if self._step is None else self._step)
@@ -80,14 +89,18 @@ class MetricReader:
 
     def _values_in(self, piece: str) -> list[float]:
         texts = (match.group(1) or "" for match in self._value.finditer(piece))
-        return [float(text) for text in texts if re.fullmatch(_NUMBER, text.strip())]
+        return [_number(text) for text in texts if re.fullmatch(_NUMBER, text.strip())]
 
     def _step_in(self, piece: str) -> int | None:
         match = self._step_pattern.search(piece) if self._step_pattern else None
-        step = float(match.group(1)) if match else math.nan
+        step = _number(match.group(1)) if match else math.nan
         return int(step) if 0 <= step < 2**31 else None
+
+
+def _number(text: str) -> float:
+    return float(text.replace(",", ""))
 
 
 def names_with_numbers(output: str) -> list[str]:
     """What a user may have meant, when the metric was never printed."""
-    return list(dict.fromkeys(_ANY_NAME.findall(_ESCAPES.sub("", output))))[:_MAX_NAMES]
+    return list(dict.fromkeys(_ANY_NAME.findall(_ESCAPES.sub("", output))))

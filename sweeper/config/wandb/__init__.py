@@ -1,0 +1,1 @@
+"""W&B sweep files, and the parts of a search that only they can express."""

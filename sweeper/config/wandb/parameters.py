@@ -1,0 +1,206 @@
+"""Reads one entry of a W&B file's `parameters` into a dimension, with W&B's meaning."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from typing import Any
+
+from sweeper.config import readers
+from sweeper.config.mistakes import Invalid, Mistakes, suggestion
+from sweeper.config.space import Choices, Dimension, Floats, read_choices, read_dimension
+from sweeper.config.wandb.dimensions import MARK, Quantiles, Rounded, Weighted
+
+Remark = Callable[[str], None]
+"""Takes a warning about what is being read."""
+
+_BOUNDS = ("min", "max")
+_KEYS_OF: dict[str, tuple[str, ...]] = {
+    "constant": ("value",),
+    "categorical": ("values", "probabilities"),
+    "categorical_w_probabilities": ("values", "probabilities"),
+    "int_uniform": _BOUNDS,
+    "uniform": _BOUNDS,
+    "log_uniform": _BOUNDS,
+    "log_uniform_values": _BOUNDS,
+    "inv_log_uniform": _BOUNDS,
+    "inv_log_uniform_values": _BOUNDS,
+    "normal": ("mu", "sigma"),
+    "log_normal": ("mu", "sigma"),
+    "beta": ("a", "b"),
+}
+_KEYS_OF |= {
+    f"q_{law}": (*_KEYS_OF[law], "q")
+    for law in ("uniform", "log_uniform", "log_uniform_values", "normal", "log_normal", "beta")
+}
+KEYS = ("distribution", *dict.fromkeys(key for keys in _KEYS_OF.values() for key in keys))
+
+_OPTIONAL = {"probabilities": None, "mu": 0, "sigma": 1, "a": 1, "b": 1, "q": 1.0}
+_MAX_EXPONENT = 700
+
+
+def read_any_dimension(value: Any) -> Dimension:
+    """An entry of `space`, which in the plain form of a W&B file may be one of W&B's laws."""
+    if isinstance(value, Mapping) and MARK in value:
+        entry = {"distribution" if key == MARK else key: each for key, each in value.items()}
+        return read_parameter(entry, _refuse, grid=False)
+    return read_dimension(value)
+
+
+def _refuse(remark: str) -> None:
+    raise Invalid(remark)
+
+
+def read_parameter(entry: Any, remark: Remark, *, grid: bool) -> Dimension:
+    law = _law_of(entry, remark)
+    given = _read_keys(entry, law, remark)
+    if law == "constant":
+        return Choices((given["value"],))
+    if "values" in given:
+        return _choices(given["values"], given["probabilities"], remark, grid)
+    if law == "int_uniform":
+        if "distribution" not in entry and (given["min"], given["max"]) == (0, 1):
+            remark("takes only 0 and 1, as both bounds are integers; for fractions write 1.0")
+        low, high = _bounds(given)
+        if (low, high) != (int(low), int(high)):
+            raise Invalid("`min` and `max` must be whole numbers; for fractions use `uniform`")
+        return read_dimension({"low": low, "high": high, "type": "int"})
+    if grid and law != "q_uniform":
+        raise Invalid(f"a grid cannot take `{law}`; list `values`, or use `q_uniform`")
+    if grid:
+        return _steps(*_bounds(given), given["q"])
+    base = _continuous(law.removeprefix("q_"), given, remark)
+    return Rounded(base, given["q"]) if "q" in given else base
+
+
+def _law_of(entry: Any, remark: Remark) -> str:
+    if not isinstance(entry, Mapping):
+        form = "values: [...]" if isinstance(entry, list) else "value: ..."
+        raise Invalid(f"must be a mapping; write `{form}` under the name")
+    if entry.get("distribution") is not None:
+        mistakes = Mistakes()
+        with mistakes.under("distribution"):
+            law = readers.word(*_KEYS_OF)(entry["distribution"])
+        mistakes.raise_if_any()
+        if "values" not in entry or entry.keys() & {*_KEYS_OF[law]}:
+            return law
+        remark(f"`distribution: {law}` is ignored, and one of the `values` is drawn")
+    if "value" in entry:
+        return "constant"
+    if "values" in entry:
+        return "categorical"
+    if entry.keys() & {*_BOUNDS}:
+        whole = all(_is_whole(entry.get(key)) for key in _BOUNDS)
+        return "int_uniform" if whole else "uniform"
+    if any(isinstance(each, Mapping) for each in entry.values()):
+        raise Invalid("looks like a group; put its members under a key `parameters`")
+    raise Invalid("needs `value`, `values`, `min` and `max`, or a `distribution`")
+
+
+def _is_whole(value: object) -> bool:
+    try:
+        return isinstance(readers.number(value), int)
+    except Invalid:
+        return False
+
+
+def _positive(value: object) -> int | float:
+    if (number := readers.number(value)) <= 0:
+        raise readers.expected("above 0", value)
+    return number
+
+
+_READERS: dict[str, readers.Reader[Any]] = {
+    "value": readers.data,
+    "values": readers.several(readers.data),
+    "probabilities": readers.several(readers.real(0, 1)),
+    **dict.fromkeys(("min", "max", "mu"), readers.number),
+    **dict.fromkeys(("sigma", "a", "b", "q"), _positive),
+}
+
+
+def _read_keys(entry: Mapping[str, Any], law: str, remark: Remark) -> dict[str, Any]:
+    keys, mistakes = _KEYS_OF[law], Mistakes()
+    given: dict[str, Any] = {key: _OPTIONAL[key] for key in keys if key in _OPTIONAL}
+    for key in keys:
+        with mistakes.under(key):
+            if key in entry and not (key in given and entry[key] is None):
+                given[key] = _READERS[key](entry[key])
+            elif key not in given:
+                raise Invalid(f"is missing; `{law}` needs it")
+    mistakes.raise_if_any()
+    for key in entry:
+        if key not in KEYS:
+            remark(f"the unknown key `{key}` is ignored; {suggestion(key, keys)}")
+        elif key not in (*keys, "distribution"):
+            rounds = key == "q" and f"q_{law.removeprefix('int_')}" in _KEYS_OF
+            fix = f"; to round, use `q_{law.removeprefix('int_')}`" if rounds else ""
+            remark(f"`{key}` is ignored, as `{law}` does not take it{fix}")
+    return given
+
+
+def _choices(
+    values: tuple[Any, ...], weights: tuple[float, ...] | None, remark: Remark, grid: bool
+) -> Dimension:
+    if weights is not None and grid:
+        remark("`probabilities` is ignored, as a grid runs every value")
+    if weights is None or grid:
+        weights = (1 / max(len(values), 1),) * len(values)
+    if not values:
+        raise Invalid("`values` is empty; list at least one")
+    if len(weights) != len(values):
+        raise Invalid(f"has {len(values)} `values` but {len(weights)} `probabilities`; match them")
+    if not math.isclose(sum(weights), 1, abs_tol=1e-4):
+        raise Invalid(f"`probabilities` must add up to 1 (they make {sum(weights):g})")
+    shares: dict[str, float] = defaultdict(float)
+    for value, weight in zip(values, weights, strict=True):
+        if weight:
+            shares[json.dumps(value)] += weight
+    values = tuple(map(json.loads, shares))
+    try:
+        if grid or len(set(shares.values())) == 1:
+            return Choices(read_choices(values))
+    except Invalid:
+        pass  # Optuna cannot tell 0 from false among its choices.
+    return Weighted(values, tuple(shares.values()))
+
+
+def _bounds(given: Mapping[str, Any]) -> tuple[Any, Any]:
+    low, high = given["min"], given["max"]
+    if low >= high:
+        fix = "swap them" if low > high else f"for a constant write `value: {low}`"
+        raise Invalid(f"`min` ({low}) must be below `max` ({high}); {fix}")
+    return low, high
+
+
+def _steps(low: float, high: float, q: float) -> Dimension:
+    """In a grid, `q_uniform` counts from `min` and stops short of `max`."""
+    start, step = Decimal(str(low)), Decimal(str(q))
+    last = start + step * (math.ceil((Decimal(str(high)) - start) / step) - 1)
+    kind = "int" if isinstance(low + q, int) else "float"
+    return read_dimension({"low": low, "high": last, "step": q, "type": kind})
+
+
+def _continuous(law: str, given: Mapping[str, Any], remark: Remark) -> Floats | Quantiles:
+    if "min" not in given:
+        first, second = (float(given[key]) for key in _KEYS_OF[law])
+        if law == "log_normal" and abs(first) + 7 * second > _MAX_EXPONENT:
+            raise Invalid("overflows; `mu` and `sigma` describe the logarithm of the value")
+        return Quantiles(law, (first, second))
+    low, high = map(float, _bounds(given))
+    if law == "uniform":
+        return Floats(low, high)
+    if law.endswith("_values"):
+        if low <= 0:
+            raise Invalid(f"`min` must be above 0 for `{law}` (got {given['min']})")
+        return Floats(low, high, log=True)
+    exponents = f"the bounds of `{law}` are exponents; if they are values, use `{law}_values`"
+    if max(-low, high) > _MAX_EXPONENT:
+        raise Invalid(f"overflows, as {exponents}")
+    ends = sorted(math.exp(-bound if law.startswith("inv") else bound) for bound in (low, high))
+    if 0 < low < high <= 1:
+        remark(f"lies from {ends[0]:g} to {ends[1]:g}, as {exponents}")
+    return Floats(ends[0], ends[1], log=True)

@@ -1,0 +1,1 @@
+"""Stands in for W&B's agent, so that a script written for it runs unchanged."""

@@ -1,0 +1,1 @@
+"""This folder goes on a script's PYTHONPATH, so it holds nothing but `sitecustomize`."""
