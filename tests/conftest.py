@@ -19,13 +19,15 @@ def start_method(request):
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
+def project(tmp_path, monkeypatch, request):
     """An empty working directory. The test fails if it leaves a process behind."""
     path = tmp_path / "project"
     path.mkdir()
     monkeypatch.chdir(path)
     monkeypatch.setenv(MARKER, str(path))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     # A socket's path must be short, and pytest's folders are not.
     with tempfile.TemporaryDirectory(prefix="t", ignore_cleanup_errors=True) as temporary:
         monkeypatch.setenv("TMPDIR", temporary)

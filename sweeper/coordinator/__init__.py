@@ -1,1 +1,1 @@
-"""The loop that owns the study, and the pure decisions that it carries out."""
+"""The coordinator: one loop that owns the study, and the decisions that it carries out."""

@@ -1,1 +1,1 @@
-"""Launchers provide the keepers that run attempts, here or on a Ray cluster."""
+"""Launchers provide keepers: on this machine, or on the nodes of a Ray cluster."""

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import json
-import select
+import selectors
 import socket
 from collections import deque
-from collections.abc import Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
 MAX_MESSAGE_SIZE = 16 * 2**20
 """The most that a trial may send at once."""
 
+_KINDS: dict[str, type[Message]] = {}
+
 
 class Message(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
-    types: ClassVar[dict[str, type[Message]]] = {}
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        Message.types[cls.__name__] = cls
+        _KINDS[cls.__name__] = cls
 
 
 M = TypeVar("M", bound=Message)
@@ -36,12 +37,25 @@ def decode(data: bytes, expected: type[M]) -> M:
     """Raises ValueError for anything but a well-formed message of the expected kind."""
     try:
         name, fields = json.loads(data)
-        message = Message.types[name].model_validate(fields)
+        message = _KINDS[name].model_validate(fields)
     except (TypeError, KeyError, RecursionError) as error:
         raise ValueError(f"not a message: {error!r}") from None
     if not isinstance(message, expected):
         raise ValueError(f"unexpected message {name}")
     return message
+
+
+# Plain `select` fails on descriptors above 1023, which a user's process may well have reached.
+_Selector: type[selectors.BaseSelector] = getattr(
+    selectors, "PollSelector", selectors.SelectSelector
+)
+
+
+def wait_readable(descriptors: Iterable[int], timeout: float | None) -> set[int]:
+    with _Selector() as selector:
+        for descriptor in descriptors:
+            selector.register(descriptor, selectors.EVENT_READ)
+        return {key.fd for key, _ in selector.select(timeout)}
 
 
 class Channel:
@@ -72,8 +86,10 @@ class Channel:
 
     def offer(self, message: Message) -> None:
         """Send a small message only if the peer is keeping up."""
-        if select.select([], [self.socket], [], 0)[1]:
-            self.send(message)
+        with _Selector() as selector:
+            selector.register(self.socket, selectors.EVENT_WRITE)
+            if selector.select(0):
+                self.send(message)
 
     def take(self) -> list[Message]:
         """The messages that have arrived. Never blocks."""

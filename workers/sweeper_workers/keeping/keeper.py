@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import select
 import shutil
 import socket
 import time
@@ -44,8 +43,7 @@ class Keeper:
         attempt = self._attempt
         channels = [rank.channel for rank in self._ranks() if not rank.channel.closed]
         timeout = attempt.patience(time.monotonic()) if attempt else None
-        select.select([self._launcher, self._wakeup, *channels], [], [], timeout)
-        self._wakeup.take()
+        self._wakeup.wait([self._launcher, *channels], timeout)
         processes.reap(rank.process for rank in (*self._ranks(), *self._spares))
         if attempt:
             attempt.listen(time.monotonic())
@@ -109,8 +107,7 @@ class Keeper:
 
     def _end_everything(self) -> None:
         while self._descendants.kill():
-            select.select([self._wakeup], [], [], _SWEEP_INTERVAL)
-            self._wakeup.take()
+            self._wakeup.wait([], _SWEEP_INTERVAL)
             processes.reap(rank.process for rank in (*self._ranks(), *self._spares))
         if self._attempt:
             with contextlib.suppress(OSError):

@@ -45,7 +45,7 @@ class Watch:
     def hear(self, now: float) -> None:
         self._heard = max(self._heard, now)
 
-    # Libraries are excused so that a trial gets the same verdict whether they were preloaded or not.
+    # Libraries are excused, so that a verdict does not depend on whether they were preloaded.
 
     def start_import(self, now: float) -> None:
         self._importing += 1
@@ -71,7 +71,9 @@ class Watch:
         if limits.timeout and now - self._clock_starts > limits.timeout:
             return "timeout"
         if limits.stall and not self._is_excused(now):
-            return "stall" if now - self._heard > limits.stall + pulse_interval(limits.stall) else None
+            return (
+                "stall" if now - self._heard > limits.stall + pulse_interval(limits.stall) else None
+            )
         return None
 
     def _is_excused(self, now: float) -> bool:

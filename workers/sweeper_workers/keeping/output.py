@@ -72,7 +72,9 @@ class Output:
         """One trial that prints in a loop must not fill the disk for all the others."""
         end = self._read(size - _KEPT_AT_EACH_END, size)
         os.ftruncate(self._descriptor, _KEPT_AT_EACH_END)
-        os.write(self._descriptor, b"\n[sweeper: this log passed 1 GiB; its middle was cut]\n" + end)
+        os.write(
+            self._descriptor, b"\n[sweeper: this log passed 1 GiB; its middle was cut]\n" + end
+        )
         self._start = min(self._start, _KEPT_AT_EACH_END)
 
     def _read(self, begin: int, end: int) -> bytes:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
-import select
 import socket
 
 from sweeper_workers.keeping.keeper import Keeper
@@ -39,9 +38,8 @@ class Template:
             orphans = self._bury_keepers()
             if self._launcher.closed and not self._keepers:
                 break
-            waited = [self._wakeup] if self._launcher.closed else [self._wakeup, self._launcher]
-            select.select(waited, [], [], _SWEEP_INTERVAL if orphans else None)
-            self._wakeup.take()
+            channels = [] if self._launcher.closed else [self._launcher]
+            self._wakeup.wait(channels, _SWEEP_INTERVAL if orphans else None)
         shutdown.leave_template()
 
     def _obey(self) -> None:

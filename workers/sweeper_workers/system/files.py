@@ -39,12 +39,11 @@ def open_to_append(path: str | Path) -> int:
     return os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | BINARY, 0o666)
 
 
-def rename_while_open(source: Path, target: Path) -> None:
-    """Those who have the file open go on writing to it under its new name."""
-    if WINDOWS:
-        target.unlink(missing_ok=True)
+def link_or_move(source: Path, target: Path) -> None:
+    """Give an open file a second name, or a new one where the file system has no links."""
+    try:
         os.link(source, target)
-    else:
+    except OSError:
         source.replace(target)
 
 

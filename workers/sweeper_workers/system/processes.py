@@ -50,6 +50,13 @@ class Child:
             self.status = os.waitstatus_to_exitcode(status) if pid else None
         return self.status
 
+    def ends_within(self, seconds: float) -> bool:
+        """For a child that was not forked."""
+        assert self.popen
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.popen.wait(seconds)
+        return self.poll() is not None
+
 
 def start_interpreter(
     role: str, env: Mapping[str, str] | None = None, **options: Any

@@ -5,10 +5,11 @@ from __future__ import annotations
 import faulthandler
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 
 from sweeper_workers.system import LINUX, WINDOWS
+from sweeper_workers.wire import Channel, wait_readable
 
 Handler = Callable[[int, FrameType | None], None]
 
@@ -82,6 +83,11 @@ class Wakeup:
             return list(self._reader.recv(4096))
         except OSError:
             return []
+
+    def wait(self, channels: Iterable[Channel], timeout: float | None) -> None:
+        """Until a signal has come or one of the channels is readable."""
+        wait_readable([self.fileno(), *(channel.fileno() for channel in channels)], timeout)
+        self.take()
 
     def close(self) -> None:
         signal.set_wakeup_fd(self._previous)

@@ -106,7 +106,9 @@ class Client:
 
     def fallback(self, name: str, choices: Sequence[T]) -> T:
         if isinstance(choices, str) or not choices:
-            raise ValueError(f"the fallback {name!r} needs a list of choices, such as [False, True]")
+            raise ValueError(
+                f"the fallback {name!r} needs a list of choices, such as [False, True]"
+            )
         request = Climb(name=name, kind="fallback", options=tuple(plain.stand_ins(choices)))
         return choices[int(self.connection.ask(request))]
 

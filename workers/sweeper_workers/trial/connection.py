@@ -28,6 +28,8 @@ class Dismissed(BaseException):
 
 
 class Connection:
+    _socket: zmq.Socket[bytes] | None
+
     def __init__(self, endpoint: Endpoint, token: str = "", *, may_run_ahead: bool = False) -> None:
         self.token = token
         self.while_waiting: Callable[[], None] = lambda: None
@@ -105,7 +107,7 @@ class Connection:
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
-        self._socket: zmq.Socket[bytes] | None = None
+        self._socket = None
         self._sent = self._answered = 0
         self._may_run_ahead = False
 

@@ -55,7 +55,7 @@ def number(value: Any, what: str) -> float:
 
 def objective_values(returned: Any, expected: int) -> tuple[float, ...]:
     several = isinstance(returned, Sequence) and not isinstance(returned, str | bytes)
-    if len(shape := getattr(returned, "shape", ())) == 1 and shape[0] <= 100:
+    if len(getattr(returned, "shape", ())) == 1 and len(returned) <= 100:
         several = True
     items = list(returned) if several else [returned]
     values = tuple(number(item, "what the objective returns") for item in items)

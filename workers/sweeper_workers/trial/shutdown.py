@@ -36,15 +36,15 @@ def keeping_cleanups() -> Iterator[None]:
     real = atexit.register
 
     def register(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        removes = isinstance(getattr(function, "__self__", None), tempfile.TemporaryDirectory) or any(
-            isinstance(arg, str | os.PathLike) and os.path.exists(arg) for arg in args
-        )
+        removes = isinstance(
+            getattr(function, "__self__", None), tempfile.TemporaryDirectory
+        ) or any(isinstance(arg, str | os.PathLike) and os.path.exists(arg) for arg in args)
         if removes and not _inherited:
             _template_cleanups.append(lambda: function(*args, **kwargs))
             return function
         return real(function, *args, **kwargs)
 
-    atexit.register = register  # type: ignore[assignment]
+    atexit.register = register
     try:
         yield
     finally:

@@ -1,0 +1,163 @@
+"""`Sweeper`: the front door for scripts and notebooks."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import optuna
+
+from sweeper.config.loading import load_config, settings_from
+from sweeper.config.settings import Settings
+from sweeper.errors import ConfigError, SweepFailed
+from sweeper.objective.identity import identity_of
+from sweeper.running import trying
+from sweeper.running.program import Program
+from sweeper.running.sweep import Options, run_sweep
+from sweeper.study.opening import OpenStudy
+from sweeper.study.origin import Origin
+from sweeper.study.places import named_folder
+from sweeper.study.reading import read_study
+from sweeper.study.snapshot import StudySnapshot
+from sweeper.views.screens import in_notebook
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from sweeper.keywords import Keywords
+
+_HELD_BY_A_STUDY = ("sampler", "pruner", "direction", "storage")
+
+
+class Sweeper:
+    """Runs an Optuna objective as a sweep, with a fresh process for every trial.
+
+    The keywords are the settings of a config, and `study`, `callbacks` and `carry_globals`.
+    """
+
+    def __init__(
+        self, objective: Callable[..., Any] | str | None = None, **settings: Unpack[Keywords]
+    ) -> None:
+        self._configure(None, {"objective": objective, **settings})
+
+    @classmethod
+    def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> Sweeper:
+        """The sweep that a config file describes. Keywords override it."""
+        sweeper = cls.__new__(cls)
+        sweeper._configure(Path(path), overrides)
+        return sweeper
+
+    def run(
+        self,
+        n_trials: int | None = None,
+        *,
+        fresh: bool = False,
+        allow_changes: bool = False,
+        retry_failed: bool = False,
+    ) -> optuna.Study:
+        """Start the study or go on with it. `n_trials` is the total, over all its runs."""
+        options = Options(
+            fresh=fresh,
+            allow_changes=allow_changes,
+            retry_failed=retry_failed,
+            study=self._study,
+            callbacks=self._callbacks,
+            carry_globals=self._carry_globals,
+            on_open=self._remember,
+        )
+        return run_sweep(self._program({} if n_trials is None else {"n_trials": n_trials}), options)
+
+    def try_trial(
+        self,
+        trial: int | str | None = None,
+        *,
+        params: Mapping[str, Any] | None = None,
+        out: str | os.PathLike[str] | None = None,
+    ) -> float | list[float]:
+        """Run one trial in the foreground and return its value. Nothing stored is changed.
+
+        It has the parameters and the seed of `trial`, a number or "best", or else a random draw.
+        `params` overrides parameters, and `out` is a folder to keep the trial's files in.
+        """
+        program = self._program({})
+        request = trying.Request(
+            cwd=Path.cwd(),
+            study=None if trial is None else self._stored(program.settings),
+            trial=trial,
+            params=params or {},
+            out=None if out is None else Path(out),
+        )
+        tried, study = trying.try_trial(program, request)
+        if tried.values is None:
+            told = f"{tried.outcome}: {tried.record.reason}" if tried.record.reason else "pruned"
+            raise SweepFailed(f"the trial ended as {told}", study)
+        return tried.values[0] if len(tried.values) == 1 else list(tried.values)
+
+    def _configure(self, config: Path | None, keywords: Mapping[str, Any]) -> None:
+        values = dict(keywords)
+        self._config = config
+        self._study = values.pop("study", None)
+        self._callbacks = _listed(values.pop("callbacks", None), "callbacks", callable, "functions")
+        self._carry_globals = _listed(
+            values.pop("carry_globals", None), "carry_globals", lambda n: type(n) is str, "names"
+        )
+        objective = values.pop("objective", None)
+        self._function = objective if callable(objective) and not config else None
+        if objective is not None and self._function is None:
+            values["objective"] = objective
+        self._values = values
+        self._opened: OpenStudy | None = None
+        self._settings({})
+
+    def _settings(self, overrides: Mapping[str, Any]) -> Settings:
+        values = {**self._values, **overrides}
+        if self._study is not None:
+            values = _with_study(values, self._study)
+        if self._config:
+            return load_config(self._config, values)
+        return settings_from(values, in_python=self._function is not None)
+
+    def _program(self, overrides: Mapping[str, Any]) -> Program:
+        script = getattr(sys.modules["__main__"], "__file__", None)
+        origin = Origin(
+            objective=None if self._function is None else identity_of(self._function),
+            config=self._config.absolute() if self._config else None,
+            overrides={**self._values, **overrides} if self._config else {},
+            script=Path(script).absolute() if script else None,
+            argv=tuple(sys.argv),
+            notebook=in_notebook(),
+        )
+        return Program(self._settings(overrides), origin, self._function, in_python=True)
+
+    def _remember(self, opened: OpenStudy) -> None:
+        self._opened = opened
+
+    def _stored(self, settings: Settings) -> StudySnapshot:
+        if self._opened:
+            return self._opened.snapshot("finished")
+        if not (settings.name or settings.dir):
+            raise ConfigError("this sweep has not run yet: call run() first, or give it a `name`")
+        return read_study(named_folder(settings.name, settings.dir, Path.cwd()).path)
+
+
+def _with_study(values: Mapping[str, Any], study: object) -> dict[str, Any]:
+    if not isinstance(study, optuna.Study):
+        raise ConfigError(f"study: must be an optuna.Study, not {type(study).__name__}")
+    if twice := [key for key in _HELD_BY_A_STUDY if values.get(key) is not None]:
+        raise ConfigError(f"{', '.join(twice)}: `study` has its own; give it to create_study")
+    is_grid = isinstance(study.sampler, optuna.samplers.GridSampler)
+    return {
+        **values,
+        "direction": study.directions,
+        **({"sampler": study.sampler} if is_grid else {}),
+    }
+
+
+def _listed(value: Any, key: str, fits: Callable[[Any], bool], what: str) -> Sequence[Any]:
+    items = [value] if fits(value) else value or []
+    if not isinstance(items, Iterable) or not all(map(fits, items := list(items))):
+        raise ConfigError(f"{key}: must be a list of {what}, not {value!r}")
+    return list(items)

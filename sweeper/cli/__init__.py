@@ -1,0 +1,145 @@
+"""The `sweep` command: its arguments. What it does is imported late, so that `--help` is quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sweeper.cli.exits import reporting_errors
+
+app = typer.Typer(
+    name="sweep",
+    help="Hyperparameter sweeps for PyTorch, with a fresh process for every trial.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+Study = Annotated[Path, typer.Argument(metavar="STUDY", help="A study folder, or its config.")]
+Sets = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting.")
+]
+Trials = Annotated[
+    str | None, typer.Option("--n-trials", metavar="N", help="The total, over all runs.")
+]
+Jobs = Annotated[str | None, typer.Option("--n-jobs", metavar="N", help="Trials at once, or auto.")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Move the old study aside and start anew.")]
+AllowChanges = Annotated[
+    bool, typer.Option("--allow-changes", help="Go on although results may not be comparable.")
+]
+RetryFailed = Annotated[
+    bool, typer.Option("--retry-failed", help="Run the failed trials' parameters again.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def start(
+    config: Config,
+    n_trials: Trials = None,
+    n_jobs: Jobs = None,
+    sets: Sets = None,
+    fresh: Fresh = False,
+    allow_changes: AllowChanges = False,
+    retry_failed: RetryFailed = False,
+) -> None:
+    """Run a study, or go on with it."""
+    from sweeper.cli import running
+
+    options = running.Options(fresh, allow_changes, retry_failed)
+    running.start(config, _assignments(sets, n_trials, n_jobs), options)
+
+
+@app.command()
+def resume(
+    study: Study,
+    n_trials: Trials = None,
+    n_jobs: Jobs = None,
+    sets: Sets = None,
+    fresh: Fresh = False,
+    allow_changes: AllowChanges = False,
+    retry_failed: RetryFailed = False,
+) -> None:
+    """Go on with a study, from its folder alone."""
+    from sweeper.cli import running
+
+    options = running.Options(fresh, allow_changes, retry_failed)
+    running.resume(study, _assignments(sets, n_trials, n_jobs), options)
+
+
+@app.command()
+def stop(study: Study) -> None:
+    """Let running trials finish, and start no more."""
+    from sweeper.cli import looking
+
+    looking.stop(study)
+
+
+@app.command()
+def check(config: Config, sets: Sets = None, as_json: Json = False) -> None:
+    """Validate a config and print its settings. Runs nothing."""
+    from sweeper.cli import looking
+
+    looking.check(config, sets or [], as_json=as_json)
+
+
+@app.command("try")
+def try_(
+    study: Study,
+    trial: Annotated[
+        str | None, typer.Argument(metavar="[TRIAL]", help="A number or best; else a random draw.")
+    ] = None,
+    params: Annotated[
+        list[str] | None, typer.Option("--param", metavar="NAME=VALUE", help="Fix a parameter.")
+    ] = None,
+    sets: Sets = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", metavar="DIR", help="Keep the trial's files here.")
+    ] = None,
+    pdb: Annotated[bool, typer.Option("--pdb", help="Open the debugger where it fails.")] = False,
+) -> None:
+    """Run one trial in the foreground. Changes nothing stored."""
+    from sweeper.cli import running
+
+    running.try_one(study, trial, params or [], sets or [], out=out, debug=pdb)
+
+
+@app.command()
+def status(study: Study, as_json: Json = False) -> None:
+    """Show a running or ended study."""
+    from sweeper.cli import looking
+
+    looking.status(study, as_json=as_json)
+
+
+@app.command()
+def logs(
+    study: Study,
+    trial: Annotated[str, typer.Argument(metavar="TRIAL", help="A number, or best.")],
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until it ends.")] = False,
+) -> None:
+    """Print a trial's output."""
+    from sweeper.cli import looking
+
+    looking.logs(study, trial, follow=follow)
+
+
+@app.command()
+def report(study: Study) -> None:
+    """Write the study's report.html."""
+    from sweeper.cli import looking
+
+    looking.report(study)
+
+
+def _assignments(sets: list[str] | None, n_trials: str | None, n_jobs: str | None) -> list[str]:
+    flags = {"n_trials": n_trials, "n_jobs": n_jobs}
+    return [*(sets or ()), *(f"{key}={text}" for key, text in flags.items() if text is not None)]
+
+
+def main() -> None:
+    with reporting_errors():
+        app(prog_name="sweep")

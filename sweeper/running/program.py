@@ -1,0 +1,105 @@
+"""What trials are to run, and the `Job` that tells their processes."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sweeper.config.settings import Settings
+from sweeper.diagnosis import CLUES
+from sweeper.errors import ConfigError
+from sweeper.objective.identity import identity_of, own_packages
+from sweeper.objective.packing import pack
+from sweeper.study.opening import OpenStudy
+from sweeper.study.origin import Origin
+from sweeper_workers.job import Command, Endpoint, Job, Limits, Parcel, Reference, Switches
+from sweeper_workers.system import CAN_FORK, processes
+from sweeper_workers.trial import switches
+from sweeper_workers.trial.client import TICKET_VARIABLE
+from sweeper_workers.trial.failures import NESTED_SWEEP
+
+
+@dataclass(frozen=True)
+class Program:
+    settings: Settings
+    origin: Origin
+    function: Callable[..., Any] | None = None
+    """An objective that was given as a Python object, and not by the settings."""
+    in_python: bool = False
+    """The caller is the user's own script or notebook, whose state trials are to share."""
+
+    @property
+    def objective(self) -> Callable[..., Any] | Reference | Command:
+        objective = self.settings.program() if self.function is None else self.function
+        assert objective is not None
+        return objective
+
+    @property
+    def identity(self) -> str:
+        if self.function is None:
+            return self.settings.objective or ascii(self.settings.command)
+        return f"{self.origin.script} {identity_of(self.function)}"
+
+    def check(self) -> None:
+        """What can be refused before anything is created."""
+        if TICKET_VARIABLE in os.environ:
+            raise ConfigError(NESTED_SWEEP)
+        if self.settings.start_method == "fork" and not CAN_FORK:
+            raise ConfigError("start_method: `fork` works only on Linux; use `auto` or `spawn`")
+
+    def job(self, opened: OpenStudy, endpoint: Endpoint) -> Job:
+        settings, objective = self.settings, self.objective
+        sent: Reference | Command | Parcel
+        if isinstance(objective, Reference | Command):
+            sent, arguments = objective, settings.objective_args
+        else:
+            sent, arguments = Parcel(path=str(opened.folder.scratch / "objective.pickle")), {}
+            pack(objective, settings.objective_args, Path(sent.path))
+        return Job(
+            objective=sent,
+            objective_args=arguments,
+            endpoint=endpoint,
+            cwd=str(opened.cwd),
+            sys_path=self._sys_path(opened.cwd),
+            argv=self._argv(),
+            env=self._hash_seed() | settings.env,
+            switches=switches.read(processes.usable_cores()) if self.in_python else Switches(),
+            limits=Limits(
+                timeout=settings.trial_timeout,
+                stall=settings.stall_timeout,
+                memory=settings.trial_memory,
+                grace=settings.grace_period,
+            ),
+            ranks=settings.ranks_per_trial,
+            fork=CAN_FORK and settings.start_method != "spawn",
+            own_packages=own_packages(objective),
+            clues=CLUES,
+        )
+
+    def _sys_path(self, cwd: Path) -> tuple[str, ...]:
+        objective = self.objective
+        if isinstance(objective, Command):
+            return ()
+        # The first entry is the folder of the `sweep` command, unless the caller is the user's.
+        is_ours = not self.in_python and not getattr(sys.flags, "safe_path", False)
+        entries = [os.path.abspath(entry) for entry in sys.path[is_ours:] if isinstance(entry, str)]
+        if isinstance(objective, Reference):
+            beside = Path(objective.file) if objective.file else self.origin.config
+            entries = [*([str(beside.parent)] if beside else []), str(cwd), *entries]
+        return tuple(dict.fromkeys(entries))
+
+    def _argv(self) -> tuple[str, ...]:
+        """An objective that parses its arguments must not find those of `sweep`."""
+        if self.in_python:
+            return tuple(map(str, sys.argv))
+        return (getattr(self.objective, "file", None) or "sweep",)
+
+    def _hash_seed(self) -> dict[str, str]:
+        """The order of a set of strings is part of repeating a run."""
+        if self.settings.seed is None or "PYTHONHASHSEED" in os.environ:
+            return {}
+        return {"PYTHONHASHSEED": str(self.settings.seed)}

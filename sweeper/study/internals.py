@@ -1,0 +1,142 @@
+"""The one place on the coordinator's side that knows Optuna's private names."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution
+from optuna.exceptions import UpdateFinishedTrialError
+from optuna.samplers import BaseSampler, GridSampler
+from optuna.storages import BaseStorage
+from optuna.storages.journal import JournalFileBackend
+from optuna.trial import FrozenTrial, TrialState
+
+from sweeper.study.record import RECORD_KEY, Record
+
+FIXED_PARAMS = "fixed_params"
+
+Lens = Callable[[list[FrozenTrial]], list[FrozenTrial]]
+
+
+def storage_of(study: optuna.Study) -> BaseStorage:
+    return study._storage
+
+
+def address_of(storage: BaseStorage) -> str | Path | None:
+    """The URL of a database, or the path of a journal file. None for any other storage."""
+    backend = getattr(storage, "_backend", storage)
+    if isinstance(backend, optuna.storages.RDBStorage):
+        return backend.url
+    return Path(backend._file_path).absolute() if isinstance(backend, JournalFileBackend) else None
+
+
+def id_of(trial: optuna.Trial | FrozenTrial) -> int:
+    return trial._trial_id
+
+
+def create_trial(study: optuna.Study, record: Record, fixed: Mapping[str, Any] | None) -> int:
+    """In one write, so that no kill can leave a trial without an owner. Returns its id."""
+    attrs = {RECORD_KEY: record.to_stored(), **({} if fixed is None else {FIXED_PARAMS: fixed})}
+    template = optuna.trial.create_trial(state=TrialState.RUNNING, system_attrs=attrs)
+    return study._storage.create_new_trial(study._study_id, template)
+
+
+def claim_waiting(study: optuna.Study, record: Record) -> int | None:
+    """Take the first enqueued trial that no other folder is quicker to take. Returns its id."""
+    for trial in study.get_trials(deepcopy=False, states=(TrialState.WAITING,)):
+        with contextlib.suppress(UpdateFinishedTrialError):
+            study._storage.set_trial_system_attr(trial._trial_id, RECORD_KEY, record.to_stored())
+            if study._storage.set_trial_state_values(trial._trial_id, TrialState.RUNNING):
+                return trial._trial_id
+    return None
+
+
+def take_up(study: optuna.Study, trial_id: int) -> optuna.Trial:
+    """What `ask` would have returned for this running trial."""
+    study._thread_local.cached_all_trials = None
+    trial = optuna.Trial(study, trial_id)
+    # It changes this in place, and some storages hand out their own copy.
+    trial._cached_frozen_trial = copy.deepcopy(trial._cached_frozen_trial)
+    return trial
+
+
+def so_far(trial: optuna.Trial) -> FrozenTrial:
+    """What a running trial has drawn and reported, without asking the storage. Not a copy."""
+    return trial._cached_frozen_trial
+
+
+def suggest(trial: optuna.Trial, name: str, distribution: BaseDistribution) -> Any:
+    value = trial._suggest(name, distribution)
+    trial._check_distribution(name, distribution)
+    return value
+
+
+def should_prune(study: optuna.Study, trial: optuna.Trial) -> bool:
+    return bool(study.pruner.prune(study, trial._get_latest_trial()))
+
+
+def update_record(trial: optuna.Trial, record: Record) -> None:
+    trial.storage.set_trial_system_attr(trial._trial_id, RECORD_KEY, stored := record.to_stored())
+    trial._cached_frozen_trial.system_attrs[RECORD_KEY] = stored
+
+
+def system_attrs(study: optuna.Study) -> dict[str, Any]:
+    return study._storage.get_study_system_attrs(study._study_id)
+
+
+def set_system_attr(study: optuna.Study, key: str, value: Any) -> None:
+    study._storage.set_study_system_attr(study._study_id, key, value)
+
+
+@contextlib.contextmanager
+def stoppable(study: optuna.Study) -> Iterator[None]:
+    """Let callbacks and samplers call `study.stop()`, as they may inside `optimize`."""
+    study._stop_flag = False
+    study._thread_local.in_optimize_loop = True
+    try:
+        yield
+    finally:
+        study._thread_local.in_optimize_loop = False
+
+
+def was_stopped(study: optuna.Study) -> bool:
+    return study._stop_flag
+
+
+def with_constraints_of(model: FrozenTrial, trial: FrozenTrial) -> dict[str, Any]:
+    """The trial's system attributes, with the model's constraints in place of its own."""
+    kept = {k: v for k, v in trial.system_attrs.items() if not k.startswith("constraints")}
+    return kept | {k: v for k, v in model.system_attrs.items() if k.startswith("constraints")}
+
+
+def grid_of(sampler: GridSampler) -> tuple[Sequence[str], Sequence[Sequence[Any]]]:
+    """The names, and the points in the sampler's order."""
+    return sampler._param_names, sampler._all_grids
+
+
+def with_sampler(study: optuna.Study, sampler: BaseSampler) -> optuna.Study:
+    other = copy.copy(study)
+    other.sampler = sampler
+    return other
+
+
+class SeenThrough(optuna.Study):
+    """The same study, whose trials a sampler sees through a lens."""
+
+    def __init__(self, study: optuna.Study, lens: Lens) -> None:
+        vars(self).update(vars(study))
+        self._lens = lens
+
+    def _get_trials(
+        self,
+        deepcopy: bool = True,
+        states: Container[TrialState] | None = None,
+        use_cache: bool = False,
+    ) -> list[FrozenTrial]:
+        seen = self._lens(super()._get_trials(deepcopy=deepcopy, use_cache=use_cache))
+        return [trial for trial in seen if states is None or trial.state in states]
