@@ -33,6 +33,10 @@ def make_launcher(program: Program) -> Launcher:
         ranks=settings.ranks_per_trial,
         preload=settings.preload,
     )
+    if settings.ray:
+        from sweeper.launchers.cluster import RayLauncher
+
+        return RayLauncher(settings.ray, needs)
     return LocalLauncher(needs)
 
 

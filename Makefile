@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test test-slow lint benchmark
+
+demo: $(VENV)/.installed
+	$(BIN)/sweep start configs/quickstart.yaml --fresh
+
+test: $(VENV)/.installed
+	$(BIN)/pytest -q -n auto -m "not slow"
+
+test-slow: $(VENV)/.installed-all
+	$(BIN)/pytest -q -n auto -m slow --ignore tests/cluster
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.installed-all
+	$(BIN)/python benchmarks/speed.py
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+$(VENV)/.installed-all: $(VENV)/.installed requirements-ci.txt
+	$(BIN)/pip install -q -r requirements-ci.txt
+	touch $@

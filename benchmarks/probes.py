@@ -1,0 +1,101 @@
+"""Measurements other than the time per trial. Each returns its figures by name."""
+
+import shutil
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+from contenders import WORKLOADS, sweeper
+
+SWEEP = str(Path(sys.executable).with_name("sweep"))
+
+_PLAIN = """
+import optuna, workloads
+study = optuna.create_study()
+study.optimize(workloads.tiny_objective, n_trials=1)
+"""
+_SCRIPT = """
+import torch, workloads
+from sweeper import Sweeper
+Sweeper(workloads.tiny_objective, n_trials=1).run()
+"""
+
+
+def first_result():
+    """Seconds from the start of the command until it prints its first result."""
+    shutil.copy(WORKLOADS, ".")
+    Path("first.yaml").write_text("objective: workloads.py:tiny_objective\nn_trials: 1\n")
+    Path("script.py").write_text(_SCRIPT)
+    commands = {
+        "plain Optuna script": ([sys.executable, "-c", _PLAIN], "finished with value"),
+        "sweep start": ([SWEEP, "start", "first.yaml", "--fresh"], "complete"),
+        "Sweeper in a script that imports torch": ([sys.executable, "script.py"], "complete"),
+    }
+    times = {name: [] for name in commands}
+    for _ in range(5):
+        for name, (command, sign) in commands.items():
+            shutil.rmtree("cache", ignore_errors=True)
+            times[name].append(_time_until(sign, command))
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def help_time():
+    return statistics.median(_time_until("Usage", [SWEEP, "--help"]) for _ in range(9))
+
+
+def report_and_prune():
+    """In the trial after the first six, when the median pruner has others to compare with."""
+    values = []
+    keep = [lambda study, trial: values.append(trial.value)]
+    sweeper(7, "chatty_objective", keep, pruner="median")
+    return values[-1]
+
+
+def long_run(count=10_000):
+    process, samples = psutil.Process(), {}
+
+    def sample(study, trial):
+        if trial.number in (200, 2_000, count - 1):
+            samples[trial.number] = (process.memory_info().rss, process.num_fds())
+
+    ends = sweeper(count, "empty_objective", [sample])
+    peak = next(line for line in Path("/proc/self/status").read_text().split("\n") if "HWM" in line)
+    return {
+        "first": (ends[1_010] - ends[10]) / 1_000,
+        "last": (ends[-1] - ends[-1_001]) / 1_000,
+        "peak": int(peak.split()[1]) * 1024,
+        "samples": samples,
+    }
+
+
+def busy_share(jobs=32, rounds=12):
+    """From when the last slot began its second trial until the first slot ran dry."""
+    spans = []
+    keep = [lambda study, trial: spans.append(trial.user_attrs["span"])]
+    sweeper(jobs * rounds, "sleeping_objective", keep, n_jobs=jobs, objective_args={"seconds": 1})
+    starts = sorted(start for start, _ in spans)
+    begin, end = starts[2 * jobs], starts[-1]
+    busy = sum(max(0, min(stop, end) - max(start, begin)) for start, stop in spans)
+    return busy / (jobs * (end - begin))
+
+
+def idle_share():
+    """The coordinator's share of a core over 10 s of a trial that only sleeps."""
+    marks = []
+    for delay in (4, 14):
+        threading.Timer(delay, lambda: marks.append(time.process_time())).start()
+    sweeper(1, "sleeping_objective", objective_args={"seconds": 15})
+    return (marks[1] - marks[0]) / 10
+
+
+def _time_until(sign, command):
+    began = time.perf_counter()
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, **output) as process:
+        took = next(time.perf_counter() - began for line in process.stdout if sign in line)
+        process.communicate()
+    return took

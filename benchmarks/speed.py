@@ -1,0 +1,148 @@
+"""What a fresh process costs, beside its peers. docs/speed.md has the method and the figures.
+
+usage: python benchmarks/speed.py [tiny] [ray] [trainer] [first] [report] [long] [busy] [help]
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ROUNDS = 5
+
+
+def measure(call, *, isolated=False):
+    """Evaluates `call` in a new interpreter, in an empty folder, with an empty cache."""
+    code = (
+        f"import sys; sys.path.append({str(HERE)!r}); import json, contenders, probes\n"
+        f"if __name__ == '__main__': json.dump({call}, open('result.json', 'w'))"
+    )
+    prefix = [str(HERE.parent / ".ci" / "loopback")] if isolated else []
+    with tempfile.TemporaryDirectory() as folder:
+        env = os.environ | {"XDG_CACHE_HOME": f"{folder}/cache", "CUDA_VISIBLE_DEVICES": ""}
+        command = [*prefix, sys.executable, "-c", code]
+        done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"{call} failed:\n{done.stderr[-3000:]}")
+        return json.loads(Path(folder, "result.json").read_text())
+
+
+def per_trial(contender, count, warm_up, arguments="", **options):
+    ends = measure(f"contenders.{contender}({warm_up + count}, {arguments})", **options)
+    return (ends[-1] - ends[warm_up - 1]) / count
+
+
+def show(name, figure, target="", met=None):
+    verdict = "" if met is None else f"target {target}: {'met' if met else 'MISSED'}"
+    print(f"{name:<48}{figure:>12}  {verdict}".rstrip(), flush=True)
+
+
+def at_most(name, ratio, limit):
+    show(name, f"{ratio:.2f} x", f"at most {limit}", ratio <= limit)
+
+
+def at_least(name, ratio, limit):
+    show(name, f"{ratio:.0f} x", f"at least {limit}", ratio >= limit)
+
+
+def tiny(with_ray):
+    quick = {
+        "Sweeper": ("sweeper", 200, 5),
+        "Sweeper, with TPE and the median pruner": (
+            "sweeper",
+            200,
+            5,
+            "sampler='tpe', pruner='median'",
+        ),
+        "bare loop of fork, train and wait": ("bare_fork", 200, 5),
+        "plain Optuna, no isolation": ("plain_optuna", 200, 5),
+    }
+    # Taking turns spreads the machine's changing load over all of them.
+    rounds = [{name: per_trial(*how) for name, how in quick.items()} for _ in range(ROUNDS)]
+    times = {name: statistics.median(each[name] for each in rounds) for name in quick}
+    times["Sweeper, spawn"] = per_trial("sweeper", 6, 2, "start_method='spawn'")
+    times["Optuna, a spawned process for each trial"] = per_trial("optuna_with_spawn", 6, 2)
+    if with_ray:
+        times["Ray Tune, fresh actors"] = per_trial("ray_tune", 6, 2, "False", isolated=True)
+        times["Ray Tune, reused actors"] = per_trial("ray_tune", 60, 5, "True", isolated=True)
+        on_ray = [per_trial("sweeper_on_ray", 200, 5, isolated=True) for _ in range(3)]
+        times["Sweeper on Ray"] = statistics.median(on_ray)
+    for name, seconds in times.items():
+        show(name, f"{seconds * 1000:.1f} ms")
+    ours = times["Sweeper"]
+    at_most("Sweeper / bare loop", ours / times["bare loop of fork, train and wait"], 1.1)
+    spawned = times["Optuna, a spawned process for each trial"]
+    at_least("Optuna with spawn / Sweeper", spawned / ours, 75)
+    if with_ray:
+        fresh, on_cluster = times["Ray Tune, fresh actors"], times["Sweeper on Ray"]
+        at_least("Ray Tune with fresh actors / Sweeper", fresh / ours, 75)
+        at_most("Sweeper on Ray / Sweeper", on_cluster / ours, 2)
+        at_least("Ray Tune with fresh actors / Sweeper on Ray", fresh / on_cluster, 40)
+
+
+def trainer():
+    forked = per_trial("sweeper", 40, 3, "'trainer_objective'")
+    spawned = per_trial("sweeper", 3, 1, "'trainer_objective', start_method='spawn'")
+    show("transformers Trainer", f"{forked * 1000:.0f} ms")
+    show("transformers Trainer, spawn", f"{spawned * 1000:.0f} ms")
+    at_least("spawn / fork", spawned / forked, 25)
+
+
+def first():
+    times = measure("probes.first_result()")
+    for name, seconds in times.items():
+        show(f"first result: {name}", f"{seconds:.2f} s")
+    for name in list(times)[1:]:
+        at_most(f"{name} / plain", times[name] / times["plain Optuna script"], 1.3)
+
+
+def report():
+    seconds = measure("probes.report_and_prune()")
+    show("report and should_prune, median", f"{seconds * 1000:.2f} ms", "under 1", seconds < 1e-3)
+
+
+def long():
+    run = measure("probes.long_run()")
+    show("empty trials 11 to 1,010 of 10,000", f"{run['first'] * 1000:.1f} ms")
+    show("the last 1,000", f"{run['last'] * 1000:.1f} ms")
+    at_most("last / first", run["last"] / run["first"], 1.3)
+    for number, (memory, descriptors) in run["samples"].items():
+        show(f"coordinator at trial {number}: {descriptors} descriptors", f"{memory / 1e6:.0f} MB")
+    show("coordinator's peak", f"{run['peak'] / 1e6:.0f} MB", "under 300", run["peak"] < 300e6)
+
+
+def busy():
+    share, idle = measure("probes.busy_share()"), measure("probes.idle_share()")
+    show("32 slots of 1 s trials, busy", f"{share:.1%}", "at least 95%", share >= 0.95)
+    show("idle coordinator, of a core", f"{idle:.2%}", "under 1%", idle < 0.01)
+
+
+def help_():
+    seconds = measure("probes.help_time()")
+    show("sweep --help", f"{seconds:.2f} s", "under 0.3", seconds < 0.3)
+
+
+def main(asked):
+    parts = {
+        "trainer": trainer,
+        "first": first,
+        "report": report,
+        "long": long,
+        "busy": busy,
+        "help": help_,
+    }
+    asked = asked or ["tiny", "ray", *parts]
+    if set(asked) - {"tiny", "ray", *parts}:
+        sys.exit(__doc__)
+    if "tiny" in asked or "ray" in asked:
+        tiny(with_ray="ray" in asked)
+    for name in filter(parts.__contains__, asked):
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

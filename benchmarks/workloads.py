@@ -1,0 +1,65 @@
+"""The training that every contender runs. `report(value, step)` is whatever the contender has."""
+
+import time
+
+
+def tiny(lr, report):
+    import torch
+
+    model = torch.nn.Linear(16, 1)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
+    inputs, targets = torch.randn(32, 16), torch.randn(32, 1)
+    for step in range(5):
+        loss = torch.nn.functional.mse_loss(model(inputs), targets)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        report(loss.item(), step)
+    return loss.item()
+
+
+def tiny_objective(trial):
+    return tiny(trial.suggest_float("lr", 1e-4, 1e-1, log=True), trial.report)
+
+
+def trainer_objective(trial):
+    """Five steps of a one-layer GPT-2 with random weights."""
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+    config = GPT2Config(vocab_size=64, n_positions=16, n_embd=16, n_layer=1, n_head=2)
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (20, 16))]
+    arguments = TrainingArguments(
+        output_dir=trial.dir,
+        learning_rate=trial.suggest_float("lr", 1e-4, 1e-1, log=True),
+        per_device_train_batch_size=4,
+        max_steps=5,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        use_cpu=True,
+    )
+    trainer = Trainer(model=GPT2LMHeadModel(config), args=arguments, train_dataset=rows)
+    return trainer.train().training_loss
+
+
+def empty_objective(trial):
+    return trial.suggest_float("x", 0, 1)
+
+
+def sleeping_objective(trial, seconds):
+    began = time.time()
+    time.sleep(seconds)
+    trial.set_user_attr("span", [began, time.time()])
+    return 0.0
+
+
+def chatty_objective(trial):
+    """Returns the median time of `report` and `should_prune` together, over 1,000 steps."""
+    times = []
+    for step in range(1000):
+        began = time.perf_counter()
+        trial.report(1 / (1 + step), step)
+        trial.should_prune()
+        times.append(time.perf_counter() - began)
+    return sorted(times)[len(times) // 2]
