@@ -19,6 +19,7 @@ BATCH_PLACEHOLDERS = ("micro_batch", "grad_accum")
 _OPERATOR = re.compile(r"\|[|&]?|&&?|;|<|[12&]?>>?(&[12]|/\S+)?")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _CONTINUATION = re.compile(r"(?<=\s)\\\s")
+_PORT = re.compile(r"--master[-_]port(=\d+)?$")
 _PROCESSES = re.compile(r"--nproc(?:[-_]per[-_]node)?[= ]([1-9]\d{0,5})")
 
 
@@ -37,9 +38,12 @@ def read_command(value: object) -> tuple[str, ...]:
 
 
 def _split(line: str) -> tuple[str, ...]:
+    # YAML has often folded a continued line's newline into a space already.
+    lexer = shlex.shlex(_CONTINUATION.sub("", readers.text(line)), posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.whitespace += "\xa0"  # As in a line that was copied from a web page.
     try:
-        # YAML has often folded a continued line's newline into a space already.
-        return tuple(shlex.split(_CONTINUATION.sub("", readers.text(line))))
+        return tuple(lexer)
     except ValueError as error:
         raise Invalid(f"cannot be split ({str(error).lower()}); mend it, or write a list") from None
 
@@ -90,6 +94,10 @@ def read_micro_batch_of(value: object) -> str | int:
 
 def placeholders_of(arguments: Sequence[str]) -> set[str]:
     return {name for argument in arguments for name in names_in(argument)}
+
+
+def names_a_port(arguments: Sequence[str]) -> bool:
+    return any(_PORT.match(argument) for argument in arguments)
 
 
 def torchrun_ranks(arguments: Sequence[str]) -> int | None:

@@ -85,7 +85,9 @@ def key_readers(folders: Sequence[Path]) -> dict[str, Reader[Any]]:
 
 def _name(value: object) -> str:
     name = label(value)
-    if name in (".", "..") or "/" in name or "\\" in name or not name.isprintable():
+    # Zero-width joiners are part of Persian words and of emoji.
+    visible = re.sub("[\u200c\u200d]", "", name)
+    if visible in ("", ".", "..") or "/" in name or "\\" in name or not visible.isprintable():
         raise Invalid(
             f"must be the name of one folder, with no slash or control character (got"
             f" {shown(name)}); to put the study elsewhere, set `dir`"

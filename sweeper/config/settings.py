@@ -10,7 +10,7 @@ from optuna.storages import BaseStorage
 from pydantic import BaseModel, ConfigDict, Field
 
 from sweeper.config.algorithms import Choice
-from sweeper.config.command import placeholders_of
+from sweeper.config.command import names_a_port, placeholders_of
 from sweeper.config.mistakes import closest, printable
 from sweeper.config.plain import plain
 from sweeper.config.reference import reference_to
@@ -124,6 +124,11 @@ class Settings(BaseModel):
                 found.append(
                     "the command has {micro_batch} but no {grad_accum}, so running out of memory"
                     " changes the batch size that it trains with"
+                )
+            if self.n_jobs != 1 and names_a_port(self.command):
+                found.append(
+                    "the command sets --master-port, which trials that run side by side cannot"
+                    " share; remove it, and each gets a free port"
                 )
             if self.n_jobs != 1 and "trial_dir" not in used:
                 found.append(

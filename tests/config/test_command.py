@@ -15,6 +15,7 @@ SPACE = "space: {lr: [0.1, 0.2]}\n"
     "command",
     [
         "python x.py --lr {lr} 'a b'",
+        "python\xa0x.py --lr\xa0{lr} 'a b'",
         "[python, x.py, --lr, {lr}, a b]",
         "|\n  python x.py \\\n    --lr {lr} 'a b'",
         ">\n  python x.py \\\n  --lr {lr} 'a b'",
@@ -66,12 +67,13 @@ def test_torchrun_gets_a_gpu_for_each_rank(load, command, gpus):
     assert load(f"command: {command}").gpus_per_trial == gpus
 
 
-def test_unused_parameters_and_a_shared_output_folder_are_warned_of(load):
-    unused, shared = load(
-        "command: x {micro_batch} {grad_accum}\nmicro_batch_of: size\nn_jobs: 2\n"
+def test_unused_parameters_and_a_shared_port_or_output_folder_are_warned_of(load):
+    unused, port, shared = load(
+        "command: x {micro_batch} {grad_accum} --master_port 1\nmicro_batch_of: size\nn_jobs: 2\n"
         "space: {lr: [1], size: [8]}"
     ).warnings()
     assert "never uses `lr`" in unused
+    assert "a free port" in port
     assert "no {trial_dir}" in shared
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from sweeper.config import readers
 from sweeper.config.command import METRIC_KEYS
+from sweeper.config.keys import key_readers
 from sweeper.config.mistakes import Invalid, Mistakes, closest
-from sweeper.config.settings import Settings
 from sweeper.config.space import Choices, Dimension
 from sweeper.config.wandb import command, hyperband
 from sweeper.config.wandb.parameters import Remark, read_parameter
@@ -56,7 +56,8 @@ def changes(overrides: Mapping[str, Any]) -> dict[str, Any]:
 def study_name(values: Mapping[str, Any]) -> str | None:
     """W&B's `name` is free text, and a study's is that of a folder."""
     label = "" if values.get("name") is None else str(values["name"])
-    return re.sub(r"[^\w.+=@-]+", "-", label)[:50].strip("-.") or None
+    visible = "".join(filter(str.isprintable, label))
+    return re.sub(r'[ /\\:*?"<>|]+', "-", visible)[:50].strip("-.") or None
 
 
 class _Translation:
@@ -105,7 +106,7 @@ class _Translation:
         for key in (key for key in self._values if key not in (*_KEYS, *_LABELS)):
             if key in _UNSUPPORTED:
                 self._remark(key)(f"is not supported and is ignored; {_UNSUPPORTED[key]}")
-            elif key in Settings.model_fields:
+            elif key in key_readers(()):
                 self._remark(key)(f"is ignored in a W&B file; pass it as --set {key}=...")
             else:
                 self._remark(key)(_unknown(key, _KEYS))

@@ -1,0 +1,233 @@
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.project import REPOSITORY, wait_until
+
+
+def grid(project, script, space, command="python train.py {case}", **settings):
+    """Runs the script once for each point. Returns the trials by their first parameter."""
+    project.write("train.py", script)
+    settings = {"metric": "loss", "max_failures": 0, **settings}
+    trials = project.run(command=command, space=space, sampler="grid", **settings)
+    return {str(next(iter(trial["params"].values()))): trial for trial in trials}
+
+
+def outcomes(trials):
+    return {case: (trial["outcome"], *(trial["values"] or ())) for case, trial in trials.items()}
+
+
+@pytest.mark.parametrize("python", ["python", "python -B"], ids=["forked", "executed"])
+def test_a_script_runs_as_it_would_from_a_shell(project, python):
+    project.write("code/sibling.py", "")
+    project.write(
+        "code/run.py",
+        """
+        import atexit, json, multiprocessing, os, pathlib, sys, threading, sibling
+
+        def double(number):
+            return 2 * number
+
+        def finish():
+            threading.main_thread().join()
+            print("loss=1")
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                assert pool.map(double, [1]) == [2]
+            seen = json.dumps([sys.argv, os.getcwd(), os.environ["A"], sys.stdin.read()])
+            atexit.register(pathlib.Path(sys.argv[1], "seen").write_text, seen)
+            threading.Thread(target=finish).start()
+        """,
+    )
+    values = ["a b; $(x) 'q' {y} ${z} é", "", [1, "a"]]
+    command = f"{python} code/run.py {{trial_dir}} {{a.b}} n={{trial_number}},{{seed}} {{{{x}}}}"
+    trials = grid(project, "", {"a.b": values}, command, seed=7, env={"A": "1"})
+    for trial, written in zip(trials.values(), [*values[:2], '[1, "a"]'], strict=True):
+        folder = Path(trial["dir"]).absolute()
+        arguments = ["code/run.py", str(folder), written, f"n={trial['number']},7", "{x}"]
+        assert json.loads((folder / "seen").read_text()) == [arguments, str(project.path), "1", ""]
+        assert trial["values"] == [1]
+
+
+def test_each_way_that_a_script_can_end_has_its_outcome(project, start_method):
+    script = """
+        import os, signal, subprocess, sys
+
+        case = sys.argv[1]
+        print("val_loss=7 acc: 0.5")
+        if case not in ("silent", "nan"):
+            print("loss=1\\nloss=2", end="", file=sys.stderr, flush=True)
+        if case == "nan":
+            print("loss: nan")
+        elif case == "raises":
+            raise ValueError("bad shape")
+        elif case == "exits":
+            sys.exit("no data")
+        elif case == "segfault":
+            os.kill(os.getpid(), signal.SIGSEGV)
+        elif case == "straggler":
+            subprocess.Popen(["sleep", "600"], start_new_session=True)
+        """
+    expected = {
+        "plain": ("complete", 2),
+        "straggler": ("complete", 2),
+        "nan": ("diverged",),
+        "silent": ("error",),
+        "raises": ("error",),
+        "exits": ("error",),
+        "segfault": ("crash",),
+    }
+    trials = grid(project, script, {"case": list(expected)}, start_method=start_method)
+    assert outcomes(trials) == expected
+    assert "never printed loss=NUMBER" in trials["silent"]["reason"]
+    assert "val_loss, acc" in trials["silent"]["reason"]
+    assert "bad shape" in trials["raises"]["reason"]
+    assert "train.py:10" in trials["raises"]["reason"]
+    assert "no data" in trials["exits"]["reason"]
+    assert "SIGSEGV" in trials["segfault"]["reason"]
+    assert project.log(trials["plain"]["number"]).count("val_loss=7") == 1
+
+
+@pytest.mark.parametrize("command", ["python train.py {case}", "sh train.sh {case}"])
+def test_an_unchanged_script_is_pruned_while_it_runs(project, command):
+    project.write("train.sh", 'python train.py "$1"')
+    script = """
+        import sys, threading
+
+        for epoch, loss in enumerate([3, 1, int(sys.argv[1])], 5):
+            print({"loss": str(loss), "epoch": float(epoch)})
+        if loss > 5:
+            threading.Event().wait()
+        """
+    metric = {"name": "loss", "step": "epoch", "reduce": "best"}
+    pruner = {"name": "threshold", "upper": 5}
+    trials = grid(project, script, {"case": [9, 2]}, command, metric=metric, pruner=pruner)
+    assert outcomes(trials) == {"9": ("pruned",), "2": ("complete", 1)}
+    assert [trial["last_step"] for trial in trials.values()] == [7, 7]
+
+
+@pytest.mark.parametrize("python", ["python", "python -B"], ids=["forked", "executed"])
+def test_a_script_can_report_through_the_current_trial(project, python):
+    script = """
+        import optuna, sweeper
+
+        trial = sweeper.current_trial()
+        loss = trial.params["case"] + trial.suggest_int("extra", 1, 1)
+        for step in range(2):
+            trial.report(loss - step, step)
+            if trial.should_prune():
+                raise optuna.TrialPruned
+        """
+    pruner = {"name": "threshold", "upper": 5}
+    command = f"{python} train.py"
+    trials = grid(project, script, {"case": [9, 2]}, command, metric=None, pruner=pruner)
+    assert outcomes(trials) == {"9": ("pruned",), "2": ("complete", 2)}
+    assert "never uses `case`" in project.last.stderr
+
+
+def test_several_metrics_come_from_output_and_files(project):
+    script = """
+        import pathlib, sys
+
+        print("Took 3 s\\nTook 5 s\\nTook 4 s")
+        if sys.argv[1] != "absent":
+            pathlib.Path(sys.argv[2], "r.json").write_text('{"%s": {"acc": 0.5}}' % sys.argv[1])
+        """
+    metric = [
+        {"name": "test.acc", "file": "{trial_dir}/r.json"},
+        {"name": "time", "pattern": r"Took (\S+) s", "reduce": "best"},
+    ]
+    space, command = {"case": ["test", "val", "absent"]}, "python -m train {case} {trial_dir}"
+    trials = grid(project, script, space, command, metric=metric, direction=["min", "max"])
+    assert trials["test"]["values"] == [0.5, 5]
+    assert "has no test.acc; it has val" in trials["val"]["reason"]
+    assert "cannot read test.acc" in trials["absent"]["reason"]
+
+
+def test_a_script_that_runs_out_of_memory_goes_down_its_ladders(project):
+    script = """
+        import os, pathlib, sys
+
+        batch, accumulate, checkpointing, folder = sys.argv[1:]
+        assert os.listdir(folder) == []
+        pathlib.Path(folder, "weights").write_text(batch)
+        with open("launches", "a") as file:
+            print(batch, accumulate, checkpointing, file=file)
+        if checkpointing == "False" or int(batch) > 1:
+            print("loss=0")
+            raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        print("loss=1")
+        """
+    command = "python train.py {micro_batch} {grad_accum} {checkpointing} {trial_dir}"
+    ladders = {"micro_batch_of": "batch", "fallbacks": {"checkpointing": [False, True]}}
+    metric = {"name": "loss", "reduce": "best"}
+    trials = grid(project, script, {"batch": [4]}, command, metric=metric, **ladders)
+    launches = (project.path / "launches").read_text().splitlines()
+    assert (launches[0], launches[-1]) == ("4 1 False", "1 4 True")
+    assert outcomes(trials) == {"4": ("complete", 1)}
+    assert len(list(project.path.glob("sweeps/demo/trials/0000/**/weights"))) == len(launches)
+
+
+def test_our_own_python_starts_from_the_template(project):
+    script = """
+        import sys
+
+        print(f"loss={int('sortedcontainers' in sys.modules)}")
+        import sortedcontainers
+        """
+    installed = project.write("installed", f"#!{sys.executable}\nimport train")
+    installed.chmod(0o755)
+    for index, command in enumerate(["python -u train.py", "python -m train", "./installed"]):
+        project.write("train.py", script)
+        project.config(command=command, metric="loss", direction="max", target=1, n_trials=50)
+        project.sweep("start", "demo.yaml", "--set", f"name={index}")
+        assert project.status(f"sweeps/{index}")["best"]["values"] == [1]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [("python absent.py", "'absent.py' is not in"), ("train.py", "write `python train.py`")],
+)
+def test_a_command_that_cannot_start_spends_no_budget(project, command, message):
+    assert project.run(command=command, metric="loss", status=2) == []
+    assert message in project.last.stderr
+
+
+def test_a_stalled_script_shows_where_it_is(project):
+    script = "import threading\nthreading.Event().wait()"
+    trials = grid(project, script, {"case": [1]}, stall_timeout=1, status=1)
+    assert outcomes(trials) == {"1": ("stalled",)}
+
+
+def test_an_interrupted_script_is_told_to_stop_and_runs_again(project):
+    script = """
+        import pathlib, signal, sys, threading
+
+        saved = pathlib.Path(sys.argv[1], "saved")
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(saved.touch()))
+        print("loss=1" if saved.exists() else "loss=2")
+        if not saved.exists():
+            pathlib.Path("started").touch()
+            threading.Event().wait()
+        """
+    project.write("train.py", script)
+    project.config(command="python train.py {trial_dir}", metric="loss", n_trials=1)
+    sweep = project.start()
+    wait_until((project.path / "started").exists)
+    sweep.terminate()
+    assert sweep.wait() == 143
+    project.sweep("resume", "sweeps/demo")
+    assert [(trial["values"], trial["attempts"]) for trial in project.trials()] == [([1], 2)]
+
+
+@pytest.mark.slow
+def test_the_example_runs(project):
+    shutil.copytree(REPOSITORY / "configs", project.path / "configs")
+    project.sweep("start", "configs/argparse_script.yaml", "--n-trials", "2")
+    for trial in project.trials("sweeps/argparse_script"):
+        assert (trial["outcome"], trial["last_step"]) == ("complete", 8)
+        assert Path(trial["dir"], "model.pt").exists()
