@@ -73,8 +73,11 @@ def open_study(
             " give it a storage, or leave the study to Sweeper"
         )
     with _disk_errors(), ExitStack() as held:
+        # Read now, since `fresh` moves the record of it away.
+        recorded = read_manifest(folder) if folder else None
+        cwd = recorded.working_directory(folder) if recorded and folder else Path.cwd()
         if folder or settings.name or settings.dir:
-            named = folder or places.named_folder(settings.name, settings.dir, Path.cwd())
+            named = folder or places.named_folder(settings.name, settings.dir, cwd)
             place = places.take_named(named, fresh=fresh, warnings=warnings)
         else:
             place = places.take_unnamed(settings, origin, fresh=fresh, resumable=not in_memory)
@@ -82,8 +85,8 @@ def open_study(
         held.callback(place.lock.release)
 
         last = read_manifest(place.folder)
-        settled = last and (folder or not last.empty)
-        cwd = last.working_directory(place.folder) if last and settled else Path.cwd()
+        if last and not last.empty:
+            cwd = last.working_directory(place.folder)
         stored = lent_by(study) if study else open_storage(settings.storage, place.folder, cwd)
         held.callback(stored.release)
 

@@ -118,8 +118,8 @@ def _refuse_foreign(folder: StudyFolder) -> None:
         raise ConfigError(f"{where} is a file; set `dir` to a new or empty folder")
     names = set(os.listdir(folder.path)) - _LITTER
     if folder.lock.name in names:
-        if folder.manifest.name in names and folder.journal.name in names:
-            return
+        if folder.manifest.name in names and names & {folder.journal.name, folder.trials.name}:
+            return  # Even if its manifest is damaged, so that `fresh` can move it aside.
         names -= _BEFORE_THE_MANIFEST
     if names and not read_manifest(folder):
         raise ConfigError(

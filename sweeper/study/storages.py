@@ -10,7 +10,7 @@ import optuna
 from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
 
 from sweeper.config.secrets import hide_password
-from sweeper.study import internals
+from sweeper.study.internals import address_of, storage_of
 from sweeper.study.journal import Journal
 from sweeper.study.layout import StudyFolder
 from sweeper.study.manifest import Location
@@ -43,12 +43,12 @@ def open_storage(given: str | BaseStorage | None, folder: StudyFolder, cwd: Path
 
 
 def lent_by(study: optuna.Study) -> OpenStorage:
-    storage = internals.storage_of(study)
+    storage = storage_of(study)
     return OpenStorage(storage, location_of(storage))
 
 
 def location_of(storage: str | BaseStorage) -> Location:
-    address = storage if isinstance(storage, str) else internals.address_of(storage)
+    address = storage if isinstance(storage, str) else address_of(storage)
     if isinstance(address, str):
         return Location(kind="database", address=hide_password(address))
     if address:

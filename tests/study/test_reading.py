@@ -77,6 +77,16 @@ def test_a_study_follows_its_project_and_stays_with_it_when_moved_alone(project,
         assert (moved.cwd, moved.run, moved.owner) == (home, 1, study.owner)
 
 
+def test_a_fresh_resume_from_elsewhere_keeps_the_working_directory(project, monkeypatch):
+    with opened(project) as study:
+        add_trial(study)
+    monkeypatch.chdir(project.path.parent)
+    recalled = recall(study.folder, {})
+    fresh = open_study(recalled.settings, recalled.origin, folder=study.folder, fresh=True)
+    fresh.close("finished")
+    assert (fresh.folder, fresh.cwd, fresh.study.trials) == (study.folder, project.path, [])
+
+
 def test_secrets_stay_out_of_the_folder_and_are_found_again(project):
     project.config(
         OBJECTIVE, env={"A": "hush-a", "B": "hush-old"}, objective_args={"at": "db://u:hush@h/d"}

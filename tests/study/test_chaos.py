@@ -1,0 +1,91 @@
+"""SIGKILL at seeded random moments. SWEEPER_CHAOS_KILLS says how many."""
+
+import os
+import random
+import re
+import time
+from pathlib import Path
+
+import pytest
+
+from sweeper.study.layout import StudyFolder
+from sweeper.study.reading import is_running
+from tests.project import wait_until
+from tests.study.staging import SPACE
+
+KILLS = int(os.environ.get("SWEEPER_CHAOS_KILLS", 4))
+
+SOURCE = """
+    import fcntl, os, time
+
+    def objective(trial):
+        alone = open(trial.dir / "alone", "w")
+        fcntl.flock(alone, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        value = trial.params["x"] + trial.suggest_int("k", 0, 9)
+        last = trial.last_checkpoint
+        first, saved = eval((last / "state").read_text()) if last else (0, value)
+        assert saved == value
+        for step in range(first, 4):
+            time.sleep(0.02)
+            trial.report(value, step)
+            with trial.checkpoint() as folder:
+                (folder / "state").write_text(repr((step + 1, value)))
+        # However quick the machine is, the sweep must last until the final kill.
+        while trial.number >= int(os.environ["CHAOS_LIMIT"]):
+            time.sleep(0.02)
+        if trial.number % 7 == 3:
+            raise RuntimeError("planned")
+        return value
+"""
+
+
+def shown_in(output):
+    return {(int(n), outcome) for n, outcome in re.findall(r"trial (\d+) (complete|error)", output)}
+
+
+def survives_kills(project, **settings):
+    n_trials, chance = 4 * KILLS, random.Random(4)
+    project.config(SOURCE, n_trials=n_trials, n_jobs=3, seed=1, space=SPACE, **settings)
+    folder, shown, results = StudyFolder(project.path / "sweeps/demo"), set(), {}
+    for kill in range(1, KILLS + 1):
+        sweep = project.start(env=os.environ | {"CHAOS_LIMIT": str(4 * kill - 1)})
+        # Some kills fall while the study is being opened, and the rest among the trials.
+        wait_until(lambda: is_running(folder) or sweep.poll() is not None)  # noqa: B023
+        if chance.random() < 0.8:
+            began = time.time()
+            wait_until(lambda: has_news(folder, began) or sweep.poll() is not None)  # noqa: B023
+        time.sleep(chance.random() ** 2 * 0.6)
+        assert sweep.poll() is None, sweep.output()
+        sweep.kill()
+        sweep.wait()
+        shown |= shown_in(sweep.output())
+        for trial in project.trials() if folder.manifest.exists() else ():
+            if trial["values"]:
+                assert results.setdefault(trial["number"], trial) == trial
+
+    project.sweep("start", "demo.yaml", env=os.environ | {"CHAOS_LIMIT": str(n_trials)})
+    wait_until(lambda: not project.processes())
+    trials = project.trials()
+    planned = [(n, "error" if n % 7 == 3 else "complete") for n in range(n_trials)]
+    assert [(trial["number"], trial["outcome"]) for trial in trials] == planned
+    assert shown <= set(planned)
+    assert all(trials[number] == trial for number, trial in results.items())
+    assert len({trial["params"]["x"] for trial in trials}) == n_trials
+    assert not list(Path("sweeps/demo/trials").glob("*.lost*"))
+    reruns = sum(trial["attempts"] - 1 for trial in trials)
+    print(f"{KILLS} kills, {n_trials} trials, {reruns} reruns, {len(shown)} results shown")
+
+
+def has_news(folder, since):
+    return any(log.stat().st_mtime > since for log in folder.trials.glob("*/*.*"))
+
+
+@pytest.mark.timeout(300 + 20 * KILLS)
+def test_kills_lose_nothing(project):
+    survives_kills(project)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300 + 20 * KILLS)
+def test_kills_lose_nothing_in_a_database(project, database):
+    survives_kills(project, storage=database)
