@@ -14,12 +14,12 @@ from sweeper_workers.job import Command, Parcel
 from sweeper_workers.messages import Result
 from sweeper_workers.orders import Begun, Briefing, Done, Stale, Start
 from sweeper_workers.system import files, memory, processes, signals
-from sweeper_workers.trial import failures, loading, plain, shutdown, switches, usage
+from sweeper_workers.trial import failures, loading, plain, script, shutdown, switches, usage
 from sweeper_workers.trial.client import TICKET_VARIABLE, Client, Ticket, set_current
-from sweeper_workers.trial.command import CommandRun, Pruned
+from sweeper_workers.trial.command import CommandRun
 from sweeper_workers.trial.connection import Connection, Dismissed
 from sweeper_workers.trial.imports import ImportWatch
-from sweeper_workers.trial.script import Host
+from sweeper_workers.trial.scores import Pruned
 from sweeper_workers.wire import Channel, Message, encode
 
 
@@ -102,7 +102,8 @@ class Runner:
     def _run_objective(self) -> tuple[float, ...] | None:
         job = self._job
         if isinstance(job.objective, Command):
-            host = Host(self._watch, self._log, job.debug, self._lend_voice, self._leave)
+            script.check(job.objective.arguments)
+            host = script.Host(self._watch, self._log, job.debug, self._lend_voice, self._leave)
             return CommandRun(job.objective, self._begin(), host, job.limits.grace).run()
         self._loaded = loading.load(job.objective, job.objective_args)
         # Only now, for it imports NumPy, and the user's module may first set its environment.

@@ -1,0 +1,85 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from sweeper.config.loading import load_config
+
+SOURCE = "def objective(trial): return trial.suggest_float('x', 0, 1)"
+
+
+def test_a_study_goes_on_to_its_total_and_fresh_starts_anew(project):
+    first = project.run(SOURCE, n_trials=2)
+    assert "Best value" in project.last.stdout and "trial 1 complete" in project.last.stderr
+    assert "already finished" in project.sweep("start", "demo.yaml").stderr
+    project.sweep("start", "demo.yaml", "--n-trials", 4, "--n-jobs", 2)
+    status = json.loads(project.sweep("status", "demo.yaml", "--json").stdout)
+    assert (status["name"], status["state"], status["n_trials"]) == ("demo", "finished", 4)
+    assert status["trials"][:2] == first
+    assert status["best"]["values"] == min(trial["values"] for trial in status["trials"])
+    project.sweep("start", "demo.yaml", "--fresh", "--set", "n_trials=1")
+    assert len(project.trials()) == 1
+    assert len(project.trials("sweeps/demo.old")) == 4
+
+
+def test_check_prints_a_config_and_imports_and_writes_nothing(project):
+    space = {"lr": {"low": 1e-5, "high": 0.1, "log": True}, "flag": ["null", None, "no", "a: b"]}
+    config = project.config("raise SystemExit('imported')", space=space, trial_timeout="2m")
+    printed = project.sweep("check", config).stdout
+    settings = json.loads(project.sweep("check", config, "--json", "--set", "seed=3").stdout)
+    assert (settings["trial_timeout"], settings["seed"], settings["dir"]) == (120, 3, "sweeps/demo")
+    assert {path.name for path in project.path.iterdir()} == {"train.py", "demo.yaml"}
+    assert load_config(project.write("again.yaml", printed)).space == load_config(config).space
+
+
+def test_a_bad_config_exits_2_with_every_mistake_and_creates_nothing(project):
+    project.write(
+        "bad.yaml", "objective: nowhere.py:f\nn_trails: 3\nspace:\n  x: {low: 2, high: 1}\n"
+    )
+    done = project.sweep("start", "bad.yaml", status=2)
+    assert [line.split(": ")[0] for line in done.stderr.splitlines()] == [
+        "bad.yaml:1",
+        "bad.yaml:2",
+        "bad.yaml:4",
+    ]
+    assert not (project.path / "sweeps").exists()
+
+
+@pytest.mark.parametrize(
+    ("source", "told"),
+    [
+        ("import no_such_library", 'train.py", line 1'),
+        ("def train(trial): return 1", "has no `objective`; it defines: train"),
+        ("import os; os.abort()", "SIGABRT"),
+    ],
+)
+def test_an_objective_that_cannot_be_loaded_spends_no_budget(project, source, told):
+    assert project.run(source, n_trials=2, n_jobs=2, status=2) == []
+    assert told in project.last.stderr and "sweeper_workers" not in project.last.stderr
+    assert len(project.run(SOURCE, n_trials=2)) == 2
+
+
+def test_what_is_not_a_study_or_a_trial_is_refused_in_a_line(project):
+    project.run(SOURCE, n_trials=1)
+    for arguments in (["status", "nowhere"], ["logs", "demo.yaml", "7"], ["try", "demo.yaml", "x"]):
+        assert len(project.sweep(*arguments, status=2).stderr.splitlines()) == 1
+
+
+def test_importing_the_package_or_asking_for_help_loads_no_heavy_library():
+    code = """
+import sys, sweeper, sweeper.cli
+assert sweeper.current_trial() is None
+print(*{"optuna", "pydantic", "zmq", "torch", "numpy"} & sys.modules.keys())
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_the_coordinator_imports_neither_torch_nor_the_objective(project):
+    project.config("import torch\ndef objective(trial): return 1", n_trials=1)
+    code = """
+import sys, sweeper
+sweeper.Sweeper.from_config("demo.yaml").run()
+assert not {"torch", "train", "ray"} & sys.modules.keys()
+"""
+    project.python("-c", code)

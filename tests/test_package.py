@@ -1,0 +1,55 @@
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+
+import sweeper
+from sweeper.config.settings import Settings
+from sweeper.keywords import Keywords
+from tests.project import REPOSITORY
+
+
+def test_the_public_names_are_these_and_all_load():
+    names = "ConfigError SweepFailed Sweeper SweeperError Trial current_trial load_study"
+    assert [getattr(sweeper, name).__name__ for name in dir(sweeper)] == names.split()
+
+
+def test_every_setting_is_a_typed_keyword():
+    settings = set(Settings().to_plain()) - {"objective"}
+    assert set(Keywords.__annotations__) == settings | {"study", "callbacks", "carry_globals"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["wheel", "git"])
+def test_an_installed_copy_runs_a_sweep(project, tmp_path, how):
+    pytest.importorskip("build")
+    if not (REPOSITORY / ".git").exists():
+        pytest.skip("needs a git checkout")
+    source = f"git+{REPOSITORY.as_uri()}"
+    if how == "wheel":
+        subprocess.run(["git", "clone", "-q", REPOSITORY, tmp_path / "clone"], check=True)
+        project.python("-m", "build", tmp_path / "clone", "--outdir", tmp_path / "dist")
+        (source,) = (tmp_path / "dist").glob("*.whl")
+
+    # The dependencies are borrowed. A path file does not bring the checkout's editable install.
+    home = tmp_path / "environment"
+    venv.create(home)
+    python = home / "bin" / "python"
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    subprocess.run([*pip, "install", "-q", "--no-deps", source], check=True)
+    (packages,) = home.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    source = """
+        import sweeper, sweeper_workers
+
+        def objective(trial):
+            return all("environment" in m.__file__ for m in (sweeper, sweeper_workers))
+    """
+    config = project.config(source, n_trials=3)
+    done = subprocess.run([home / "bin" / "sweep", "start", config], capture_output=True, text=True)
+    assert "warning" not in done.stderr
+    assert [trial["values"] for trial in project.trials()] == [[1]] * 3
+    assert (project.path / "sweeps/demo/report.html").stat().st_size > 10**6
