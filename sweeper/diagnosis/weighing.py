@@ -80,10 +80,10 @@ def _is_symptom(thrown: Thrown) -> bool:
 
 def _telling(found: list[Thrown]) -> Thrown | None:
     """The exception that ended the first rank to fail. A rank survived its earlier ones."""
-    last = {one.rank: one for one in found if not _is_symptom(one)}
+    last = {one.rank: index for index, one in enumerate(found) if not _is_symptom(one)}
     if len(last) > 1:
         last.pop(None, None)  # The launcher's, as it has no rank.
-    return min(last.values(), key=found.index, default=None)
+    return found[min(last.values())] if last else None
 
 
 def _of_exception(thrown: Thrown, evidence: Evidence) -> Verdict:

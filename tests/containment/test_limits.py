@@ -1,0 +1,75 @@
+def test_a_limit_runs_finally_blocks_and_holds_against_a_trial_that_carries_on(
+    project, start_method
+):
+    source = """
+        import time
+
+        def objective(trial):
+            try:
+                time.sleep(3600)
+            except Exception:
+                raise AssertionError("an ordinary handler swallowed the stop")
+            except BaseException:
+                if trial.number == 1:
+                    return 1.0
+                raise
+            finally:
+                (trial.dir / "cleaned").touch()
+    """
+    trials = project.run(
+        source, status=1, n_trials=2, n_jobs=2, trial_timeout=1, start_method=start_method
+    )
+    for trial in trials:
+        assert trial["outcome"] == "timeout"
+        assert "train.py:5" in trial["reason"]
+        assert (project.path / trial["dir"] / "cleaned").exists()
+
+
+def test_any_sign_of_life_holds_off_a_stall_and_loading_is_not_counted(project):
+    source = """
+        import threading, time
+        time.sleep(2.5)
+
+        def wait_for_ever():
+            threading.Event().wait()
+
+        def objective(trial):
+            if trial.number == 3:
+                thread = threading.Thread(target=wait_for_ever, daemon=True)
+                thread.start()
+                thread.join()
+            for step in range(30):
+                time.sleep(0.1)
+                if trial.number == 0:
+                    print(".", end="")
+                elif trial.number == 1:
+                    trial.report(1.0, step)
+                else:
+                    trial.log({"loss": 1.0})
+            return 1.0
+    """
+    *lively, stalled = project.run(source, n_trials=4, n_jobs=4, stall_timeout=2)
+    assert [trial["outcome"] for trial in lively] == ["complete"] * 3
+    assert stalled["outcome"] == "stalled"
+    assert "train.py:11 (also at train.py:5)" in stalled["reason"]
+
+
+def test_trial_memory_counts_the_whole_tree_and_shared_pages_once(project, start_method):
+    source = """
+        import os, time
+
+        def objective(trial):
+            shared = b"x" * 100_000_000
+            for _ in range(3):
+                if not os.fork():
+                    os.setsid()
+                    own = b"y" * (60_000_000 * trial.number)
+                    time.sleep(3600)
+            time.sleep(3600 if trial.number else 0.5)
+            return 1.0
+    """
+    sharing, growing = project.run(
+        source, n_trials=2, n_jobs=2, trial_memory="200MiB", start_method=start_method
+    )
+    assert (sharing["outcome"], growing["outcome"]) == ("complete", "host_oom")
+    assert "200.00 MiB" in growing["reason"]
