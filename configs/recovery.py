@@ -24,7 +24,7 @@ def objective(trial):
 
     layers = nn.Sequential(Attention(), Attention(), Attention())
     optimizer = torch.optim.Adam(layers.parameters(), lr=trial.params["lr"])
-    for step in range(5):
+    for step in range(3):
         signal = torch.randn(batch_size, 1, WIDTH).expand(-1, length, -1)
         noisy = signal + torch.randn(batch_size, length, WIDTH)
         loss = 0.0

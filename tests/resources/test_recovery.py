@@ -102,7 +102,7 @@ def test_a_sweep_in_which_nothing_fits_stops_and_says_so(project, sampler):
         source, status=1, sampler=sampler, space=space, memory_grows_with=["size"], seed=1
     )
     assert set(outcomes(trials)) == {"gpu_oom", "skipped"}
-    assert "fit" in project.last.stderr
+    assert ("nothing fits" if sampler == "tpe" else "no trial completed") in project.last.stderr
 
 
 def test_a_sampler_that_insists_gives_way_to_random_draws(project):
@@ -184,12 +184,12 @@ def test_the_summary_points_to_the_remedies(project):
 def test_a_torch_model_reaches_the_same_loss_on_a_smaller_micro_batch(project):
     settings = {
         "objective": f"{REPOSITORY / 'configs/recovery.py'}:objective",
-        "space": {"batch_size": [16], "length": [1024], "lr": [0.01]},
+        "space": {"batch_size": [64], "length": [512], "lr": [0.01]},
         "n_trials": 1,
         "seed": 0,
     }
     project.sweep("start", project.config(dir="whole", **settings))
-    project.sweep("start", project.config(dir="limited", trial_memory="150MB", **settings))
+    project.sweep("start", project.config(dir="limited", trial_memory="100MiB", **settings))
     (whole,), (limited,) = project.trials("whole"), project.trials("limited")
     assert whole["attempts"] == 1
     assert limited["attempts"] >= 3
