@@ -15,7 +15,6 @@ from sweeper.views.text import one_line, show_size, show_value
 _Range = FloatDistribution | IntDistribution
 _ENOUGH_TRIALS = 5
 _EDGE = 0.05
-_CUDA_CONTEXT = 512 * 2**20
 _HEADROOM = 1.1
 
 
@@ -72,7 +71,7 @@ def on_gpu_sharing(trials: Sequence[TrialSnapshot], settings: Mapping[str, Any])
     ran_out |= any(trial.outcome is Outcome.GPU_OOM for trial in trials)
     if not peak or not capacity or ran_out or any(len(record.gpus) > 1 for record in records):
         return
-    holds = 100 // math.ceil(100 * (peak * _HEADROOM + _CUDA_CONTEXT) / capacity)
+    holds = 100 // math.ceil(100 * peak * _HEADROOM / capacity)
     if holds > max(1, int(1 / (settings.get("gpus_per_trial") or 1))):
         yield (
             f"No trial used more than {show_size(peak)} of the GPU's {show_size(capacity)}, so "

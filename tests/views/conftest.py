@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 from tests.views.staging import Stage
@@ -7,3 +9,11 @@ from tests.views.staging import Stage
 def stage(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return Stage(tmp_path)
+
+
+@pytest.fixture
+def reserved():
+    """A socket with a port of its own on loopback. It refuses connections until it listens."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -61,11 +60,3 @@ class Stage:
         folder.path.mkdir(parents=True, exist_ok=True)
         with folder.log.open("ab") as log:
             log.write(content)
-
-
-def eventually(condition, timeout=20):
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return result

@@ -7,7 +7,7 @@ import pytest
 
 from sweeper.views.events import SweepBegan, TrialEnded
 from sweeper.views.exports import ExportsView
-from tests.views.staging import eventually
+from tests.project import wait_until
 
 
 @pytest.fixture
@@ -32,12 +32,12 @@ def test_the_best_changes_at_once_and_the_table_soon_after(stage, view):
         view.show(TrialEnded(stage.trial(number, value, params={"x": number}), number + 1))
     assert best_json(stage) == {"number": 1, "values": [1.0], "params": {"x": 1}}
     assert os.readlink(stage.folder.path / "best") == "trials/0001/files"
-    eventually(lambda: [row["value"] for row in rows(stage)] == ["2.0", "1.0", "3.0"])
+    wait_until(lambda: [row["value"] for row in rows(stage)] == ["2.0", "1.0", "3.0"])
 
 
 def test_a_parameter_that_appears_late_gets_a_column(stage, view):
     view.show(SweepBegan(stage.study(stage.trial(0, 1.0, params={"b": 1}))))
-    eventually(lambda: rows(stage))
+    wait_until(lambda: rows(stage))
     view.show(TrialEnded(stage.trial(1, 1.0, params={"a": 2}), 2))
     view.close()
     assert [(row["params_a"], row["params_b"]) for row in rows(stage)] == [("", "1"), ("2", "")]

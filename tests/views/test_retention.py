@@ -4,7 +4,7 @@ import pytest
 
 from sweeper.views.events import MemoryUsed, SweepBegan, TrialEnded
 from sweeper.views.retention import RetentionView
-from tests.views.staging import eventually
+from tests.project import wait_until
 
 
 def filled(trial):
@@ -30,7 +30,7 @@ def test_files_go_while_the_sweep_runs(stage):
     view = RetentionView(1)
     for event in (SweepBegan(stage.study(first)), TrialEnded(second, 2), MemoryUsed(2, 1)):
         view.show(event)
-    eventually(lambda: not has_files(first))
+    wait_until(lambda: not has_files(first))
     view.close()
     assert has_files(second)
 

@@ -77,7 +77,7 @@ def _row(
         "outcome": trial.outcome.value,
         "values": trial.values and [_cell(value) for value in trial.values],
         "leads": leads or None,
-        "infeasible": not trial.feasible or None,
+        "infeasible": (trial.values and not trial.feasible) or None,
         "params": _cells(trial.params, params),
         "attributes": _cells(trial.user_attrs, attributes),
         "step": trial.last_step,

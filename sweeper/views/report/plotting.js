@@ -5,10 +5,9 @@ function shortened(text, longest) {
   return text.length > longest ? `${text.slice(0, longest - 1)}…` : text;
 }
 
-// Plotly reads a subset of HTML in labels and hover texts.
+// Plotly reads a subset of HTML, and `%{...}`, in labels and hover texts.
 function label(value, longest = 40) {
-  const text = shortened(shown(value), longest);
-  return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+  return shortened(shown(value), longest).replace(/[&<>%]/g, (sign) => `&#${sign.charCodeAt(0)};`);
 }
 
 function hoverText(trial) {

@@ -26,12 +26,18 @@ class PointReader:
         self._path = Path(trial.metrics_file)
         self._offset = 0
         self._counts: Counter[str] = Counter()
+        self._latest: dict[str, tuple[int, int]] = {}
 
     def new_points(self) -> Iterator[Point]:
         for measured in self._new_measurements():
             for name, value in measured.metrics.items():
                 step = self._counts[name] if measured.step is None else measured.step
                 self._counts[name] += 1
+                # As in Optuna, a step that a later attempt goes over again keeps its first value.
+                attempt, reached = self._latest.get(name, (measured.attempt, step))
+                if attempt < measured.attempt and step <= reached:
+                    continue
+                self._latest[name] = measured.attempt, step
                 yield Point(name, value, step, measured.time)
 
     def _new_measurements(self) -> Iterator[Measurement]:

@@ -1,0 +1,115 @@
+import shutil
+from contextlib import contextmanager
+
+import pytest
+
+from sweeper.views.report import write_report
+
+pytestmark = pytest.mark.slow
+
+HOSTILE = "</script><img src=x onerror=alert(1)><b>$name %{x}"
+PLOTS = {"history", "curves", "parallel", "importance", "slice", "memory", "timeline"}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    chromium = shutil.which("chromium") or pytest.skip("needs Chromium")
+    with playwright.sync_playwright() as driver:
+        # Parallel coordinates need WebGL, which without a GPU only SwiftShader gives.
+        arguments = ["--enable-unsafe-swiftshader", "--host-resolver-rules=MAP * ~NOTFOUND"]
+        yield driver.chromium.launch(executable_path=chromium, args=arguments)
+
+
+@contextmanager
+def opened(browser, path):
+    """The drawn page. It must log no error, and ask for nothing but its own file."""
+    errors, requests = [], []
+    with browser.new_context(offline=True) as context:
+        page = context.new_page()
+        page.set_default_timeout(120_000)
+        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(path.as_uri())
+        page.wait_for_selector("body[aria-busy=false]")
+        yield page
+    assert errors == []
+    assert requests == [path.as_uri()]
+
+
+def drawn(page):
+    sections = page.locator("section:has(.trace path, .y-axis .tick):visible")
+    return set(sections.evaluate_all("all => all.map(section => section.id)"))
+
+
+def column(page, number):
+    return page.locator(f"tbody td:nth-child({number})").all_inner_texts()
+
+
+def test_a_sweeps_report_draws_its_plots_offline_and_keeps_text_as_text(project, browser):
+    project.run(
+        f"""
+        HOSTILE = {HOSTILE!r}
+
+        def objective(trial):
+            x = trial.suggest_float("x", 1e-3, 1, log=True)
+            trial.suggest_categorical(HOSTILE, [HOSTILE, None])
+            trial.set_user_attr(HOSTILE, HOSTILE)
+            for step in range(3):
+                trial.report(x / (step + 1), step)
+                trial.log({{HOSTILE: float("nan") if step == 1 else x}}, step=step)
+            if trial.number in (2, 5):
+                raise ValueError(HOSTILE)
+            return x
+        """,
+        n_trials=12,
+        seed=1,
+        pruner="none",
+    )
+    best = project.status()["best"]["number"]
+    with opened(browser, project.path / "sweeps/demo/report.html") as page:
+        assert drawn(page) == PLOTS
+        assert page.locator("#history .point").count() == 10
+        assert page.locator("#curves .scatterlayer .trace").count() == 12
+        assert (project.path / "sweeps/demo" / page.get_attribute("#best a", "href")).is_file()
+
+        assert "2 × error" in page.inner_text("#failures summary")
+        assert f"ValueError: {HOSTILE}" in page.inner_text("#failures pre")
+        assert HOSTILE in page.inner_text("#best")
+        assert HOSTILE in page.inner_text("thead")
+        page.select_option("#curves select", index=1)
+        assert page.text_content("#curves .ytitle") == HOSTILE
+        page.locator("#history .point").first.hover(force=True)
+        assert HOSTILE[:30] in page.text_content("#history .hovertext")
+        assert page.locator("img").count() == 0
+
+        assert column(page, 1)[0] == str(best)
+        page.click("th:first-child button")
+        assert column(page, 1) == [str(number) for number in range(12)]
+        page.fill("#trials input", "valueerror")
+        assert column(page, 1) == ["2", "5"]
+
+
+def test_with_no_completed_trial_the_report_says_why(project, browser):
+    project.run("def objective(trial): 1 / 0", n_trials=2, status=1)
+    with opened(browser, project.path / "sweeps/demo/report.html") as page:
+        assert "No trial has completed." in page.inner_text("#best")
+        assert "ZeroDivisionError" in page.inner_text("#failures pre")
+        assert "timeline" in drawn(page)
+        assert column(page, 2) == ["error", "error"]
+
+
+def test_a_study_without_trials_has_a_report(stage, browser):
+    with opened(browser, write_report(stage.study())) as page:
+        assert "No trial has started." in page.inner_text("#outcomes")
+
+
+def test_several_objectives_get_a_pareto_plot_and_a_long_table_gets_pages(stage, browser):
+    stage.directions = ("minimize", "maximize")
+    trials = [stage.trial(n, float(n), float(n % 3), params={"x": n}) for n in range(60)]
+    with opened(browser, write_report(stage.study(*trials))) as page:
+        assert "pareto" in drawn(page)
+        assert page.locator("tr.leads td:first-child").all_inner_texts() == ["0", "1", "2"]
+        page.click("#next")
+        assert column(page, 1) == [str(number) for number in range(50, 60)]
