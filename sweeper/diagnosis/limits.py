@@ -5,7 +5,7 @@ from __future__ import annotations
 from sweeper.diagnosis import reasons, signatures
 from sweeper.diagnosis.allocations import show_size
 from sweeper.diagnosis.evidence import Evidence, Verdict
-from sweeper.diagnosis.stacks import Stack, find_stacks, text_of
+from sweeper.diagnosis.stacks import Stack, find_fatality, find_stacks, text_of
 from sweeper.study.record import Outcome
 
 _PLACES_NAMED = 3
@@ -32,8 +32,8 @@ def over_time(evidence: Evidence) -> Verdict:
     if elsewhere:
         reason += f" (also at {reasons.quote(', '.join(elsewhere))})"
     # A thread or a worker that dies leaves the trial waiting, and only the log says why.
-    if outcome is Outcome.STALLED and (sighting := signatures.in_text(evidence.ended.log)):
-        reason += f"; its log says: {reasons.quote(sighting.line)}"
+    if outcome is Outcome.STALLED and (earlier := _earlier_trouble(evidence.ended.log)):
+        reason += f"; before that: {earlier}"
     return Verdict(outcome, reason=reason, cause=cause, traceback=text_of(stacks))
 
 
@@ -45,6 +45,14 @@ def was_only_delivering(evidence: Evidence) -> bool:
         and not any(stack.own_place for stack in mains)
         and not any(result.signals for result in evidence.results)
     )
+
+
+def _earlier_trouble(log: str) -> str | None:
+    if sighting := signatures.in_text(log):
+        return reasons.quote(sighting.line)
+    if (fatality := find_fatality(log, None)).signal:
+        return reasons.at(f"a child process was killed by {fatality.signal}", fatality.place)
+    return None
 
 
 def _places(stacks: list[Stack], ranks: int) -> list[str]:

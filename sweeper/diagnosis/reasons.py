@@ -71,7 +71,9 @@ def of_exception(thrown: Thrown) -> Verdict:
         outer = root
     outcome, said = Outcome.ERROR, headline(outer)
     if "SystemExit" in outer.types:
-        outcome, said = Outcome.CRASH, f"called sys.exit({quote(outer.message)}) without a result"
+        code = quote(outer.message)
+        code = code if re.fullmatch(r"-?\d*", code) else repr(code)
+        outcome, said = Outcome.CRASH, f"called sys.exit({code}) without a result"
     reason = at(said, outer.where, thrown.rank)
     if root is not outer:
         reason += f" (from {at(headline(root), root.where)})"

@@ -36,7 +36,7 @@ class Stack:
 
     @property
     def place(self) -> str | None:
-        return place(self.frames)
+        return place([frame for frame in self.frames if frame[0] != "<string>"])
 
     @property
     def own_place(self) -> str | None:

@@ -19,6 +19,7 @@ _RICH_FRAME = re.compile(r"│( )(\S+):(\d{1,9})( in )")
 _EXCEPTION = re.compile(r"( *)(?:[\w<>]+\.)*(_?[A-Z]\w*)(?::(?: (.*))?)?$")
 _LINKS = ("During handling of the above exception", "The above exception was the direct cause")
 _ASIDES = ("Exception ignored", "Exception in thread", "--- Logging error ---")
+_BLANK = ' \t"'  # Pools put a worker's traceback in triple quotes.
 _LONGEST_LINE = 2000
 _MESSAGE_LINES = 4
 _KEPT_LINES = 200
@@ -99,7 +100,7 @@ class _Reader:
                 self._indent = len(frame[1])
             elif self._frames:
                 self._seek_exception(line, self._frames)
-        elif self._message is not None and line.strip() and len(self._message) < _MESSAGE_LINES:
+        elif self._message and line.strip(_BLANK) and len(self._message) < _MESSAGE_LINES:
             self._message.append(line)
         else:
             self._message = None
@@ -118,5 +119,6 @@ class _Reader:
         # Source lines are indented further; "INFO: ..." is another writer cutting in.
         match = _EXCEPTION.match(line)
         if match and len(match[1]) < self._indent and not match[2].isupper():
-            self._frames, self._message = None, [match[3] or ""]
-            self._draft.links.append(_Link(match[2], self._message, place(frames)))
+            link = _Link(match[2], [match[3] or ""], place(frames))
+            self._draft.links.append(link)
+            self._frames, self._message = None, link.message if ":" in line else None

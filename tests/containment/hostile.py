@@ -1,10 +1,12 @@
 """An objective whose trials each misbehave in one way, and what must become of them."""
 
 import atexit
+import contextlib
 import ctypes
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +16,9 @@ import time
 import numpy as np
 import optuna
 import zmq
+
+from sweeper_workers.messages import Result
+from sweeper_workers.trial.client import current_client
 
 OOM = "CUDA out of memory. Tried to allocate 2.00 GiB."
 ACTS = []
@@ -233,6 +238,20 @@ def reports_from_threads_and_children(trial):
     for worker in workers:
         worker.join()
     return 1.0
+
+
+@expect("complete")
+def removes_its_folder(trial):
+    shutil.rmtree(trial.dir.parent)
+    trial.report(1.0, 0)
+    return 1.0
+
+
+@expect("crash")
+def forges_its_result(trial):
+    with contextlib.suppress(Exception):
+        current_client().connection.call(Result(values=(1.0, 2.0, 3.0)))
+    os._exit(0)
 
 
 @expect("complete")

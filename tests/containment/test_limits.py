@@ -59,7 +59,12 @@ def test_trial_memory_counts_the_whole_tree_and_shared_pages_once(project, start
         import os, time
 
         def objective(trial):
-            shared = b"x" * 100_000_000
+            shared = b"x" * 130_000_000
+            for _ in range(0 if trial.number else 100):
+                if not (passing := os.fork()):
+                    time.sleep(0.01)
+                    os._exit(0)
+                os.waitpid(passing, 0)
             for _ in range(3):
                 if not os.fork():
                     os.setsid()

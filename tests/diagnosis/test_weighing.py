@@ -68,6 +68,13 @@ def test_a_stall_names_the_main_thread_first_and_then_the_users_other_threads():
     assert reason == "silent for the stall_timeout of 30s, at train.py:12 (also at loader.py:4)"
 
 
+def test_a_stall_names_the_death_of_the_worker_that_it_waited_for():
+    reason = judge(stop="stall", log=SEGFAULT + stack(("/me/main.py", 2))).reason
+    assert reason.endswith(
+        "at main.py:2; before that: a child process was killed by SIGSEGV, at train.py:41"
+    )
+
+
 def test_an_exception_outranks_the_log():
     verdict = judge(failed(link("ValueError", "bad\nmore")), log=printed(f"RuntimeError: {OOM}"))
     assert (verdict.outcome, verdict.reason) == ("error", "ValueError: bad, at train.py:88")
@@ -173,6 +180,7 @@ def test_a_launchers_child_that_segfaults_is_a_crash():
     [
         ("KeyError: 'x'", "error", "KeyError: 'x', at train.py:7"),
         (f"torch.OutOfMemoryError: {OOM}", "gpu_oom", "tried to allocate 2.00 GiB, at train.py:7"),
+        ('AssertionError\n"""', "error", "AssertionError, at train.py:7"),
         ("MemoryError", "host_oom", "out of host memory, at train.py:7"),
         ("optuna.exceptions.TrialPruned", "pruned", None),
     ],
