@@ -1,0 +1,70 @@
+"""The messages that pass between the launcher, the driver and the nodes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sweeper.launchers.base import Errand, Lost, Needs, Remark, Seat
+from sweeper_workers.job import Job
+from sweeper_workers.orders import Start, Stop
+from sweeper_workers.wire import Message
+
+# From the launcher. It also sends Retire.
+
+
+class Join(Message):
+    address: str
+    runtime_env: dict[str, Any] = {}
+
+
+class Commission(Message):
+    """All that a node must know to run the sweep's trials."""
+
+    job: Job
+    errand: Errand
+    needs: Needs
+    variables: dict[str, str]
+    """Those of the coordinator's environment that do not describe its machine."""
+    python: str
+
+
+class Dispatch(Message):
+    node: str
+    slot: int
+    seat: Seat
+    order: Start | Stop
+
+
+# From the driver.
+
+
+class Joined(Message):
+    host: str
+
+
+class Offered(Message):
+    node: str
+    slot: int
+    seat: Seat
+
+
+class Withdrawn(Message):
+    slot: int
+    why: str
+
+
+# From a node, which also sends Usage and Ended, or from the driver.
+
+
+class Fit(Message):
+    """The node has passed its checks."""
+
+
+class Relayed(Message):
+    news: Lost | Remark
+
+
+class Hopeless(Message):
+    """From a node, that it can run no trial; from the driver, that the cluster can run none."""
+
+    why: str

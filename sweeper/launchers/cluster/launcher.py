@@ -1,0 +1,112 @@
+"""The coordinator's side: which slots the cluster has given, and what runs in each."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Container, Iterable
+
+from sweeper.errors import ConfigError, SweeperError
+from sweeper.launchers.base import Errand, Lost, Needs, News, Remark, Seat
+from sweeper.launchers.cluster.dispatches import (
+    Commission,
+    Dispatch,
+    Hopeless,
+    Offered,
+    Relayed,
+    Withdrawn,
+)
+from sweeper.launchers.cluster.joining import DriverProcess
+from sweeper.launchers.cluster.surroundings import portable
+from sweeper_workers.job import Job
+from sweeper_workers.orders import Ended, Start, Stop, Usage
+from sweeper_workers.wire import Message
+
+
+class RayLauncher:
+    def __init__(self, address: str, needs: Needs) -> None:
+        if isinstance(needs.gpus, tuple):
+            raise ConfigError(
+                "gpus: Ray chooses the GPUs, so use `auto` or `none` with `ray`; to keep some of "
+                "a node's GPUs out, set CUDA_VISIBLE_DEVICES for its `ray start`"
+            )
+        self._needs = needs
+        self._driver = DriverProcess(address)
+        self.host: str | None = self._driver.host
+        self._free: list[Offered] = []
+        self._busy: dict[str, Offered] = {}
+        self._said: set[Remark] = set()
+
+    def open(self, job: Job, errand: Errand) -> None:
+        variables = portable(os.environ)
+        self._driver.channel.send(
+            Commission(
+                job=job,
+                errand=errand,
+                needs=self._needs,
+                variables=variables,
+                python=sys.executable,
+            )
+        )
+
+    def has_room(self) -> bool:
+        return bool(self._free)
+
+    def start(self, order: Start) -> Seat:
+        slot = self._busy[order.token] = self._free.pop()
+        self._dispatch(slot, order)
+        return slot.seat
+
+    def stop(self, order: Stop) -> None:
+        if slot := self._busy.get(order.token):
+            self._dispatch(slot, order)
+
+    def descriptors(self) -> Iterable[int]:
+        return [self._driver.channel.fileno()]
+
+    def take(self, readable: Container[int]) -> list[News]:
+        channel = self._driver.channel
+        if channel.fileno() not in readable:
+            return []
+        news = [each for message in channel.take() if (each := self._hear(message))]
+        if channel.closed and not news:
+            raise SweeperError(
+                "ray: the connection to the cluster is lost; start the sweep again to go on\n"
+                + self._driver.output().strip()
+            )
+        return news
+
+    def close(self) -> None:
+        self._driver.close()
+
+    def _dispatch(self, slot: Offered, order: Start | Stop) -> None:
+        dispatch = Dispatch(node=slot.node, slot=slot.slot, seat=slot.seat, order=order)
+        self._driver.channel.send(dispatch)
+
+    def _hear(self, message: Message) -> News | None:
+        match message:
+            case Offered():
+                self._free.append(message)
+            case Withdrawn():
+                return self._withdraw(message)
+            case Usage():
+                return message
+            case (Ended() as end) | Relayed(news=Lost() as end) if end.token in self._busy:
+                self._free.append(self._busy.pop(end.token))
+                return end
+            case Relayed(news=Remark() as remark) if remark not in self._said:
+                self._said.add(remark)  # Each node learns the same about the same libraries.
+                return remark
+            case Hopeless(why=why):
+                raise ConfigError(f"ray: {why}")
+        return None
+
+    def _withdraw(self, withdrawn: Withdrawn) -> Lost | None:
+        self._free = [slot for slot in self._free if slot.slot != withdrawn.slot]
+        for token, slot in self._busy.items():
+            if slot.slot == withdrawn.slot:
+                # Its node may be well, but Ray is about to give its GPUs to someone else.
+                self.stop(Stop(token=token, kill=True))
+                del self._busy[token]
+                return Lost(token, withdrawn.why)
+        return None

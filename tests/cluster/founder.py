@@ -1,0 +1,16 @@
+"""Starts a Ray node for each line of its input. The nodes end with it."""
+
+import json
+import os
+import sys
+
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+for line in sys.stdin:
+    env, options = json.loads(line)
+    os.environ.update(env)
+    cluster.add_node(**options)
+    for name in env:
+        del os.environ[name]
+    print(cluster.address, flush=True)

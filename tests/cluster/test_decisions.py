@@ -1,0 +1,70 @@
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sweeper.launchers.cluster.sharing import Landmarks
+from sweeper.launchers.cluster.sizing import Shape, slots_to_hold
+from sweeper.launchers.cluster.surroundings import path_on_node, portable
+from sweeper_workers.job import Endpoint, Job, Reference
+
+counts = st.integers(0, 200)
+
+
+@pytest.mark.parametrize(
+    ("shape", "node", "fits", "cores"),
+    [
+        (Shape(1, 0), {"CPU": 8}, 8, 1),
+        (Shape(1, 1), {"CPU": 64, "GPU": 8}, 8, 8),
+        (Shape(1, 1), {"CPU": 64}, 0, 64),
+        (Shape(1, 0.4), {"CPU": 64, "GPU": 2}, 4, 16),
+        (Shape(1, 0.1), {"CPU": 64, "GPU": 1.3}, 13, 4),
+        (Shape(4, 4), {"CPU": 64, "GPU": 7}, 1, 64),
+        (Shape(2, 2), {"CPU": 2, "GPU": 8}, 1, 2),
+    ],
+)
+def test_a_node_holds_what_both_its_cpus_and_its_gpus_allow(shape, node, fits, cores):
+    assert (shape.fits(node), shape.cores(node)) == (fits, cores)
+
+
+@given(capacity=counts, free=counts, placed=counts, used=counts)
+def test_a_sweep_asks_for_what_must_wait_only_while_it_has_nothing(capacity, free, placed, used):
+    wanted = slots_to_hold(capacity=capacity, free=free, placed=placed, used=used)
+    assert 1 <= wanted <= max(1, min(capacity, placed + free))
+    if used == placed < capacity and free:
+        assert wanted > placed
+
+
+def test_only_the_users_variables_travel():
+    users = dict.fromkeys(("DATA_PATH", "HF_HOME", "CUDA_LAUNCH_BLOCKING", "OMP_NUM_THREADS"), "1")
+    machines = ("PATH", "LD_LIBRARY_PATH", "HIP_VISIBLE_DEVICES", "SLURM_NTASKS", "RAY_AUTH_TOKEN")
+    assert portable(users | dict.fromkeys(machines, "1")) == users
+
+
+def test_a_node_with_another_python_uses_its_own_libraries():
+    brought, nodes = ["/shared/code", "/venv/lib/site-packages"], ["/opt/lib/site-packages"]
+    assert path_on_node(brought, nodes) == ("/shared/code", "/opt/lib/site-packages")
+
+
+def test_a_node_must_see_the_same_code_and_working_directory(tmp_path):
+    cwd, scratch = tmp_path / "code", tmp_path / "study" / ".run"
+    cwd.mkdir()
+    scratch.mkdir(parents=True)
+    (cwd / "train.py").write_text("new")
+    job = Job(
+        objective=Reference(module="train", attribute="objective"),
+        own_packages=("train",),
+        endpoint=Endpoint(address=""),
+        cwd=str(cwd),
+        sys_path=(str(cwd),),
+        argv=(),
+    )
+    landmarks = Landmarks.set_up(job, str(scratch))
+    assert landmarks.why_unshared() is None
+    (cwd / "train.py").write_text("old")
+    assert f"has another {cwd / 'train.py'}" in landmarks.why_unshared()
+    (cwd / "train.py").unlink()
+    assert f"does not have {cwd / 'train.py'}" in landmarks.why_unshared()
+    shutil.rmtree(cwd)
+    assert "does not have the working directory" in landmarks.why_unshared()

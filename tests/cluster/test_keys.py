@@ -1,0 +1,53 @@
+from contextlib import closing
+
+import pytest
+import zmq
+
+from sweeper.coordinator.mailbox import Mailbox
+from sweeper.launchers.cluster.lifeline import Lifeline
+from sweeper_workers.messages import SERIAL_SIZE, TOKEN_SIZE, Result
+from sweeper_workers.wire import encode
+
+
+@pytest.fixture
+def mailbox():
+    with closing(Mailbox("127.0.0.1")) as mailbox:
+        yield mailbox
+
+
+def knock(context, endpoint, token, keys):
+    """Sends a result, and returns once the coordinator has answered the handshake."""
+    peer = context.socket(zmq.DEALER)
+    peer.linger = 0
+    if keys:
+        peer.curve_serverkey = endpoint.server_key.encode()
+        peer.curve_publickey, peer.curve_secretkey = keys
+    events = peer.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+    peer.connect(endpoint.address)
+    peer.send(token * TOKEN_SIZE + bytes(SERIAL_SIZE) + encode(Result(values=(1.0,))))
+    assert events.poll(60_000)
+    return peer, events
+
+
+def test_only_a_peer_with_the_runs_key_is_heard(mailbox):
+    endpoint = mailbox.endpoint
+    ours = endpoint.public_key.encode(), endpoint.secret_key.encode()
+    context = zmq.Context()
+    try:
+        tried = {b"n": None, b"w": zmq.curve_keypair(), b"r": ours}
+        peers = [knock(context, endpoint, token, keys) for token, keys in tried.items()]
+        assert mailbox.socket.poll(60_000)
+        assert [letter.token[0] for letter in mailbox.take()] == ["r"]
+        assert not any(peer.poll(0) for peer, _ in peers)
+    finally:
+        context.destroy()
+
+
+def test_a_lifeline_holds_until_the_coordinator_is_gone(mailbox):
+    with closing(Lifeline(mailbox.endpoint)) as lifeline:
+        assert lifeline.holds_within(60)
+        assert not lifeline.events.poll(0)
+        mailbox.close()
+        assert lifeline.events.poll(60_000)
+    with closing(Lifeline(mailbox.endpoint)) as lifeline:
+        assert not lifeline.holds_within(0.1)
