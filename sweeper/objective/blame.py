@@ -13,6 +13,7 @@ from typing import Any
 from sweeper.objective import reach
 from sweeper.objective.pickler import Namespace, why_unsendable
 from sweeper.objective.reducers import Unsendable
+from sweeper_workers.libraries import is_library_file
 
 _MAX_DEPTH = 30
 
@@ -63,6 +64,9 @@ def _message(culprit: _Suspect, error: Exception) -> str:
 
 def _parts(suspect: _Suspect) -> Iterator[_Suspect]:
     value = suspect.value
+    if isinstance(value, FunctionType) and _is_a_librarys_wrapper(value):
+        yield replace(suspect, value=vars(value)["__wrapped__"])
+        return
     if isinstance(value, FunctionType):
         yield from (_Suspect(part, name, value) for name, part in _variables(value).items())
     elif isinstance(value, MethodType):
@@ -82,6 +86,11 @@ def _parts(suspect: _Suspect) -> Iterator[_Suspect]:
     for name, part in getattr(value, "__dict__", {}).items():
         if name != "_abc_impl":  # cloudpickle sends this in its own way.
             yield suspect.part(f".{name}", part)
+
+
+def _is_a_librarys_wrapper(function: FunctionType) -> bool:
+    """Its own variables would mean nothing to the user."""
+    return "__wrapped__" in vars(function) and is_library_file(function.__code__.co_filename)
 
 
 def _variables(function: FunctionType) -> dict[str, Any]:

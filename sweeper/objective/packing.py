@@ -18,6 +18,9 @@ from sweeper.objective.pickler import Call, Namespace, ObjectivePickler, why_uns
 from sweeper_workers.libraries import is_library_file
 from sweeper_workers.trial import loading
 
+Definition = tuple[Any, str, Any]
+"""A dictionary of the trial's, a key, and the value to put there."""
+
 _MODULE_ATTRIBUTES = ("__file__", "__doc__", "__package__", "__path__")
 
 
@@ -27,6 +30,8 @@ def pack(objective: Any, arguments: Mapping[str, Any], path: Path) -> None:
     script = home if home.get("__name__") in SCRIPT else vars(sys.modules["__main__"])
     stream = io.BytesIO()
     pickler = ObjectivePickler(stream, script)
+    if _imports_its_module(objective):
+        pickler.link(home, Call(vars, Call(importlib.import_module, home["__name__"])))
     try:
         pickler.dump((objective, dict(arguments)))
     except Exception as error:
@@ -37,8 +42,16 @@ def pack(objective: Any, arguments: Mapping[str, Any], path: Path) -> None:
         loading.write_parcel(file, [stream.getbuffer(), *(b.raw() for b in pickler.buffers)])
 
 
+def _imports_its_module(objective: Any) -> bool:
+    """Then a lambda or closure of that module must share its globals, and not have a copy."""
+    name = loading.globals_of(objective).get("__name__")
+    if name not in sys.modules or goes_by_value(name):
+        return False
+    return any("<" not in function.__qualname__ for function in reach.functions_reached(objective))
+
+
 class _Definitions:
-    """What a trial may need although no function names it, as (namespace, name, value).
+    """What a trial may need although no function names it.
 
     Each is left out if it cannot be sent. The least likely to fail in the trial come first.
     """
@@ -48,37 +61,32 @@ class _Definitions:
         self._objective = objective
         self._offered: set[tuple[int, str]] = set()
 
-    def __iter__(self) -> Iterator[tuple[Any, str, Any]]:
+    def __iter__(self) -> Iterator[Definition]:
         yield from self._source_lines()
         yield from self._set_after_import()
         offered = None
         while offered != len(self._offered):  # What one round sends may call for more.
             offered = len(self._offered)
             for namespace in list(self._pickler.namespaces.values()):
-                counterpart = self._pickler.counterpart(namespace)
-                yield from self._offer(namespace, counterpart, self._wanted(namespace))
+                yield from self._offer(namespace, self._wanted(namespace))
 
-    def _source_lines(self) -> Iterator[tuple[Any, str, Any]]:
+    def _source_lines(self) -> Iterator[Definition]:
         """For tracebacks and `inspect`: a notebook has no file, and a script may be edited."""
         cache = Call(getattr, linecache, "cache")
         for file in dict.fromkeys(f.__code__.co_filename for f in self._functions()):
             if not is_library_file(file) and (lines := linecache.getlines(file)):
                 yield cache, file, (sum(map(len, lines)), None, lines, file)
 
-    def _set_after_import(self) -> Iterator[tuple[Any, str, Any]]:
+    def _set_after_import(self) -> Iterator[Definition]:
         """A trial imports the objective's module afresh, and never calls its `main` or `setup`."""
+        if not _imports_its_module(self._objective):
+            return
         home = loading.globals_of(self._objective)
-        module = sys.modules.get(home.get("__name__", ""))
-        if module is None or goes_by_value(module.__name__):
-            return
         reached = reach.functions_reached(self._objective)
-        if all(id(function) in self._pickler.by_value for function in reached):
-            return
         own = [f for f in home.values() if type(f) is FunctionType and f.__globals__ is home]
         assigned = {name for f in own for name in reach.globals_assigned(f.__code__)}
         read = [name for f in reached for name in reach.globals_read(f.__code__)]
-        counterpart = Call(vars, Call(importlib.import_module, module.__name__))
-        yield from self._offer(home, counterpart, [name for name in read if name in assigned])
+        yield from self._offer(home, [name for name in read if name in assigned])
 
     def _wanted(self, namespace: Namespace) -> list[str]:
         codes = [f.__code__ for f in self._functions() if f.__globals__ is namespace]
@@ -93,15 +101,13 @@ class _Definitions:
             names += [name for name, _ in items if not _is_the_interpreters(name, namespace)]
         return names
 
-    def _offer(
-        self, namespace: Namespace, counterpart: Any, names: list[str]
-    ) -> Iterator[tuple[Any, str, Any]]:
+    def _offer(self, namespace: Namespace, names: list[str]) -> Iterator[Definition]:
         sent = self._ids_sent()
         for name in names:
             if name in namespace and (id(namespace), name) not in self._offered:
                 self._offered.add((id(namespace), name))
                 if not why_unsendable(namespace[name], self._pickler.script, sent):
-                    yield counterpart, name, namespace[name]
+                    yield self._pickler.counterpart(namespace), name, namespace[name]
 
     def _ids_sent(self) -> set[int]:
         """So that large data is not pickled once more for each definition that uses it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import io
 import pickle
 import sys
@@ -15,7 +16,7 @@ from typing import Any
 import cloudpickle
 
 from sweeper.objective.modules import SCRIPT, goes_by_value
-from sweeper.objective.reducers import Reducers, Reduction
+from sweeper.objective.reducers import Reducers, Reduction, compiled_function
 from sweeper_workers.trial import loading, rebuilding
 
 Namespace = dict[str, Any]
@@ -48,8 +49,11 @@ class ObjectivePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._goes_by_value = functools.cache(goes_by_value)
         self._share(script, Call(loading.script_globals))
 
+    def link(self, namespace: Namespace, counterpart: Call) -> None:
+        """Have the functions of this namespace get `counterpart` as their globals."""
+        self.globals_ref.setdefault(id(namespace), counterpart)
+
     def counterpart(self, namespace: Namespace) -> Any:
-        """What unpickles as the trial's version of one of `namespaces`."""
         return self.globals_ref[id(namespace)]
 
     def reducer_override(self, value: Any) -> Any:
@@ -70,16 +74,19 @@ class ObjectivePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduction
         self.by_value[id(value)] = value
         if is_function:
-            return reduction
+            return compiled_function(value) or reduction
         make, arguments, *rest = reduction
         return rebuilding.named_class, (value.__qualname__, make, arguments), *rest
 
     def _reduce_module(self, module: ModuleType) -> Any:
         name = getattr(module, "__name__", None)
-        if self._module_to_send(name) is not module:
-            return NotImplemented
-        self.exposed.add(id(vars(module)))
-        return rebuilding.module_named, (name,)
+        if self._module_to_send(name) is module:
+            self.exposed.add(id(vars(module)))
+            return rebuilding.module_named, (name,)
+        # cloudpickle refuses a module of a class of its own, such as `torch.backends.cudnn`.
+        if type(module) is not ModuleType and isinstance(name, str) and name in sys.modules:
+            return importlib.import_module, (name,)
+        return NotImplemented
 
     def _module_to_send(self, name: Any) -> ModuleType | None:
         if not isinstance(name, str) or name not in sys.modules or not self._goes_by_value(name):
@@ -91,14 +98,12 @@ class ObjectivePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return module
 
     def _share(self, namespace: Namespace, counterpart: Call) -> None:
-        """cloudpickle gives the functions of one namespace whatever it finds in `globals_ref`."""
         self.namespaces[id(namespace)] = namespace
-        self.globals_ref.setdefault(id(namespace), counterpart)
+        self.link(namespace, counterpart)
 
 
 def why_unsendable(value: Any, script: Namespace, skip: Container[int]) -> Exception | None:
     """What pickling the value raises, leaving out the objects whose ids are in `skip`."""
-
     try:
         _Probe(script, skip).dump(value)
     except Exception as error:

@@ -9,12 +9,13 @@ import marshal
 import mmap
 import pickle
 import sys
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
 
 from sweeper.objective.modules import goes_by_value
+from sweeper.objective.reach import closure_of
 from sweeper_workers.trial import rebuilding
 
 Reduction = tuple[Any, ...]
@@ -49,10 +50,12 @@ class Reducers:
             ("types", "CodeType"): _code,
             ("functools", "_lru_cache_wrapper"): _cached_function,
             ("functools", "cached_property"): _cached_property,
+            ("typing", "NewType"): _new_type,
             ("_io", "_IOBase"): _file,
             ("multiprocessing.connection", "Connection"): _file,
             ("numpy", "memmap"): _memory_map,
             ("optuna", "Study"): _study,
+            ("torch", "ScriptFunction"): _scripted_function,
             ("torch", "Tensor"): _tensor,
             ("torch", "TypedStorage"): _typed_storage,
             ("torch", "UntypedStorage"): _storage,
@@ -73,6 +76,14 @@ class Reducers:
         return None
 
 
+def compiled_function(function: FunctionType) -> Reduction | None:
+    """What `torch.compile` returned is made again, by the context that made it."""
+    if function.__globals__.get("__name__") != "torch._dynamo.eval_frame":
+        return None
+    context, original = closure_of(function).get("self"), vars(function).get("__wrapped__")
+    return (context, (original,)) if callable(context) and original else None
+
+
 def _code(code: CodeType) -> Reduction:
     """cloudpickle drops the file's name, which tracebacks need."""
     return marshal.loads, (marshal.dumps(code),)
@@ -87,6 +98,12 @@ def _cached_function(function: Any) -> Reduction | None:
 def _cached_property(member: functools.cached_property[Any]) -> Reduction:
     """Before Python 3.12 it holds a lock."""
     return type(member), (member.func,), {"attrname": member.attrname}
+
+
+def _new_type(kind: Any) -> Reduction | None:
+    if not goes_by_value(kind.__module__):
+        return None
+    return type(kind), (kind.__name__, kind.__supertype__)
 
 
 def _file(file: Any) -> None:
@@ -105,6 +122,10 @@ def _memory_map(array: Any) -> Reduction | None:
 
 def _study(study: Any) -> Reduction:
     return rebuilding.StudyByName, (study.study_name, cloudpickle.dumps(study))
+
+
+def _scripted_function(function: Any) -> Reduction:
+    return sys.modules["torch"].jit.load, (io.BytesIO(function.save_to_buffer()),)
 
 
 def _tensor(tensor: Any) -> None:

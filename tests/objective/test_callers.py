@@ -92,7 +92,12 @@ def test_every_kind_of_callable_runs_from_a_script_without_a_guard(project):
             setting = value
 
         def objective(trial):
+            global calls
+            calls = 1
             return setting
+
+        def wrapped():
+            return lambda trial: objective(trial)
         """,
     )
     project.write(
@@ -109,18 +114,18 @@ def test_every_kind_of_callable_runs_from_a_script_without_a_guard(project):
             def __call__(self, trial, extra):
                 return self.value + extra + lab.__name__.count("lab")
 
-        def sweep(objective):
-            return Sweeper(objective, n_trials=1, quiet=True).run().best_value
+        def sweep(objective, carried):
+            return Sweeper(objective, n_trials=1, carry_globals=carried).run().best_value
 
         search = Search()
         search.value = 10
         lab.setup(7)
         with concurrent.futures.ThreadPoolExecutor() as threads:
-            objectives = [make(1), functools.partial(search, extra=2), lab.objective]
-            print(*threads.map(sweep, objectives))
+            objectives = [make(1), functools.partial(search, extra=2), lab.wrapped()]
+            print(*threads.map(sweep, objectives, [[], [], ["calls"]]), lab.calls)
         """,
     )
-    assert project.python("train.py").stdout.splitlines()[-1] == "2.0 13.0 7.0"
+    assert project.python("train.py").stdout.splitlines()[-1] == "2.0 13.0 7.0 1"
 
 
 def test_modules_that_a_trial_could_not_import_are_sent_whole(project):

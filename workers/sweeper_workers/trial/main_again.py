@@ -8,4 +8,4 @@ from sweeper_workers.trial.failures import NESTED_SWEEP
 if __name__ == "__mp_main__":
     loading.unpack(os.environ[loading.PARCEL_VARIABLE], globals())
 elif __name__ == "__main__":
-    raise RuntimeError(NESTED_SWEEP)
+    raise SystemExit(f"ConfigError: {NESTED_SWEEP}")
