@@ -75,6 +75,7 @@ class Attempt:
         assert self.trial
         line = measurement.to_line()
         if self._metrics is None:
+            self.trial.folder.path.mkdir(parents=True, exist_ok=True)  # Trials remove things.
             self._metrics = files.open_to_append(self.trial.folder.metrics)
             if os.fstat(self._metrics).st_size:
                 os.lseek(self._metrics, -1, os.SEEK_END)

@@ -25,7 +25,7 @@ from sweeper.study.layout import StudyFolder, shown
 from sweeper.study.record import Outcome
 from sweeper.views import events
 from sweeper_workers.job import Job
-from sweeper_workers.messages import TOKEN_SIZE, Ready, Result
+from sweeper_workers.messages import TOKEN_SIZE, Ready, Refusal, Result
 from sweeper_workers.orders import Ended, Start, Stop, Usage
 
 _TIME_TO_HEAR = 2.0
@@ -124,6 +124,8 @@ class Coordinator:
         attempt, request = self._attempts.get(letter.token), letter.request
         if not attempt or attempt.dismissed or self.winding.storage_is_lost:
             letter.reply(DISMISSAL)
+        elif isinstance(request, Result) and not self._fits(request):
+            letter.reply(Refusal(error="ValueError", message="a result has a value for each goal"))
         elif isinstance(request, Result):
             letter.reply(RECEIPT)
             attempt.deliver(request)
@@ -133,6 +135,9 @@ class Coordinator:
             self._desk.serve(attempt, request, letter.reply)
         else:
             letter.reply(DISMISSAL)
+
+    def _fits(self, result: Result) -> bool:
+        return result.values is None or len(result.values) == len(self.ledger.directions)
 
     def _admit(self, attempt: Attempt, letter: Letter) -> None:
         """Only now that the objective has loaded is a new trial drawn."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from sweeper.resources.gpus import Gpu
 from sweeper_workers.job import Job
 from sweeper_workers.orders import Ended, Start, Stop, Usage
 
@@ -41,6 +42,12 @@ class Seat:
     """The whole memory of the smallest of them."""
     allowance: int | None = None
     """How much of that the attempt may use."""
+
+    @classmethod
+    def on(cls, gpus: Sequence[Gpu], per_trial: float) -> Seat:
+        capacity = min((gpu.memory for gpu in gpus if gpu.memory), default=None)
+        allowance = capacity and int(capacity * min(1.0, per_trial))
+        return cls(tuple(gpu.id for gpu in gpus), capacity, allowance)
 
 
 @dataclass(frozen=True)

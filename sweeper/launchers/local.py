@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
 from sweeper.errors import ConfigError
@@ -14,7 +14,7 @@ from sweeper.resources.gpus import find_gpus
 from sweeper.resources.placement import place, plan_jobs
 from sweeper_workers.job import Job
 from sweeper_workers.orders import Ended, Imports, Retire, Stale, Start, Started, Stop, Usage
-from sweeper_workers.system import processes
+from sweeper_workers.system import processes, signals
 from sweeper_workers.wire import Channel, wait_readable
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
@@ -26,7 +26,8 @@ _TIME_TO_RETIRE = 10.0
 class _Booking:
     order: Start
     seat: Seat
-    started: bool = False
+    pids: tuple[int, ...] = ()
+    """Of its ranks, once it has started."""
     false_starts: int = 0
 
 
@@ -40,10 +41,13 @@ class _Keeper:
 class LocalLauncher:
     host: str | None = None
 
-    def __init__(self, needs: Needs, cores: int | None = None) -> None:
+    def __init__(
+        self, needs: Needs, cores: int | None = None, environ: Mapping[str, str] = os.environ
+    ) -> None:
+        self._environ = environ
         self._needs = needs
         self._cores = cores or processes.usable_cores()
-        self._gpus = find_gpus(needs.gpus, os.environ)
+        self._gpus = find_gpus(needs.gpus, self._environ)
         plan = plan_jobs(
             needs.jobs, self._gpus, needs.gpus_per_trial, cores=self._cores, ranks=needs.ranks
         )
@@ -62,8 +66,9 @@ class LocalLauncher:
         limit = min(self.jobs, self._cores) if self._nursery.expects_lesson else self.jobs
         return len(self._bookings()) < limit
 
-    def start(self, order: Start) -> Seat:
-        seat = self._seat()
+    def start(self, order: Start, seat: Seat | None = None) -> Seat:
+        """On a cluster, Ray has chosen the `seat`."""
+        seat = seat or self._seat()
         if seat.gpus:
             share = self._needs.gpus_per_trial
             env = order.env | {"CUDA_VISIBLE_DEVICES": ",".join(seat.gpus)}
@@ -75,7 +80,7 @@ class LocalLauncher:
         for keeper in self._keepers:
             if (booking := keeper.booking) and booking.order.token == order.token:
                 keeper.channel.send(order)
-                if not booking.started:
+                if not booking.pids:
                     # Its keeper may be waiting for the template to finish a long import.
                     self._news.append(Ended(token=order.token, stop="order"))
                     self._retire(keeper)
@@ -110,7 +115,7 @@ class LocalLauncher:
             self._nursery.close()
 
     def _environment(self, job: Job) -> dict[str, str]:
-        environment = {**os.environ, **job.env}
+        environment = {"PYTHONFAULTHANDLER": "1", **self._environ, **job.env}
         if "RANK" not in job.env:
             environment.pop("RANK", None)  # Only rank 0 of a trial is heard.
         if self._needs.gpus == "none":
@@ -127,13 +132,11 @@ class LocalLauncher:
         per_trial = self._needs.gpus_per_trial
         if len(self._gpus) > self.jobs * per_trial:  # There is a choice: see which are busy now.
             with contextlib.suppress(ConfigError):  # If one has gone, its trial will say so.
-                now = {gpu.id: gpu for gpu in find_gpus(self._needs.gpus, os.environ)}
+                now = {gpu.id: gpu for gpu in find_gpus(self._needs.gpus, self._environ)}
                 self._gpus = tuple(now.get(gpu.id, gpu) for gpu in self._gpus)
         gpus = place(self._gpus, [booking.seat.gpus for booking in self._bookings()], per_trial)
         assert gpus is not None, "there are no more jobs than the GPUs hold"
-        capacity = min((gpu.memory for gpu in gpus if gpu.memory), default=None)
-        allowance = capacity and int(capacity * min(1.0, per_trial))
-        return Seat(tuple(gpu.id for gpu in gpus), capacity, allowance)
+        return Seat.on(gpus, per_trial)
 
     def _hand_over(self, booking: _Booking) -> None:
         for keeper in [keeper for keeper in self._keepers if not keeper.booking]:
@@ -157,7 +160,7 @@ class LocalLauncher:
         for message in keeper.channel.take():
             match message:
                 case Started() if keeper.booking:
-                    keeper.booking.started = True
+                    keeper.booking.pids = message.pids
                     self._nursery.note_success()
                 case Imports():
                     self._nursery.learn(message)
@@ -175,7 +178,9 @@ class LocalLauncher:
         self._retire(keeper)
         if not (booking := keeper.booking):
             return
-        if booking.started:
+        if booking.pids:
+            for pid in booking.pids:  # The template has seen to this, unless it died as well.
+                processes.signal_group(pid, signals.KILL)
             self._news.append(Lost(booking.order.token, "its keeper process died"))
             return
         self._nursery.listen()

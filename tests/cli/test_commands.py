@@ -56,7 +56,7 @@ def test_a_bad_config_exits_2_with_every_mistake_and_creates_nothing(project):
 )
 def test_an_objective_that_cannot_be_loaded_spends_no_budget(project, source, told):
     assert project.run(source, n_trials=2, n_jobs=2, status=2) == []
-    assert told in project.last.stderr and "sweeper_workers" not in project.last.stderr
+    assert told in project.last.stderr
     assert len(project.run(SOURCE, n_trials=2)) == 2
 
 

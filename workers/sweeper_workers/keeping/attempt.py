@@ -117,7 +117,6 @@ class Attempt:
         self._stopping = True
         if not (self.ranks and self.ranks[0].done):
             self._reason = reason
-        self._signal_ranks(signals.CONTINUE)
         if reason in ("timeout", "stall"):
             self._signal_ranks(signals.DUMP_STACKS)
             now += _TIME_TO_DUMP_STACKS
@@ -169,6 +168,7 @@ class Attempt:
     def _signal_ranks(self, number: int | None) -> None:
         alive = (rank.process.pid for rank in self.ranks if rank.process.status is None)
         processes.send_signal(alive, number)
+        processes.send_signal(self._members(), signals.CONTINUE)  # A stopped one hears nothing.
 
     def _conclude(self) -> Ended:
         with contextlib.closing(self):

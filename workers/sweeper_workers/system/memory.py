@@ -31,14 +31,15 @@ def of_tree(pids: Iterable[int]) -> int:
     pids = list(pids)
     if len(pids) == 1 or not LINUX:
         return sum(map(anonymous, pids))
-    private = shared = 0
+    private, shared = 0, {}
     for pid in pids:
         with contextlib.suppress(OSError, KeyError):
             sizes = _numbers(Path(f"/proc/{pid}/smaps_rollup"))
             own = min(sizes["Private_Dirty:"], sizes["Anonymous:"])
             private += own + sizes.get("Pss_Shmem:", 0)
-            shared = max(shared, sizes["Anonymous:"] - own)
-    return (private + shared) * 1024
+            shared[pid] = (sizes["Anonymous:"] - own) * 1024
+    # What a process shared, if it has since ended, may have been counted as another's own.
+    return private * 1024 + max((min(s, anonymous(pid)) for pid, s in shared.items()), default=0)
 
 
 def volunteer_for_oom_killer() -> None:

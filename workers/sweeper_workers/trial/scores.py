@@ -45,8 +45,13 @@ class Scores:
         self._lines = Lines()
         self._tail = b""
         self._reported: set[int] = set()
+        self._continues = True
         self._uses_wandb = False
         self._summary: dict[str, float] = {}
+
+    def start_over(self) -> None:
+        """The work of earlier attempts is gone, so what they reported cannot be the result."""
+        self._continues = False
 
     def take_output(self, data: bytes) -> None:
         """Empty data is the end of the output. Raises `Pruned`."""
@@ -100,7 +105,7 @@ class Scores:
         )
         if metric.reduce == "last":
             return float(values[-1])
-        if self._reported:  # The script may have gone on from where an earlier attempt ended.
+        if self._reported and self._continues:  # The best may lie before the script's checkpoint.
             values = [*self._client.read("reports").values(), *values]
         best = min if direction == "minimize" else max
         return float(best(filter(math.isfinite, values), default=values[-1]))

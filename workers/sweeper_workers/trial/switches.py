@@ -10,6 +10,7 @@ from typing import Any
 
 from sweeper_workers.job import Switches
 from sweeper_workers.trial.imports import ImportWatch
+from sweeper_workers.trial.usage import CUDA_CONTEXT_SIZE
 
 _TORCH_FLAGS = (
     "backends.cudnn.enabled",
@@ -86,7 +87,7 @@ def _apply_torch(torch: Any, values: dict[str, Any], seed: int, gpu_share: float
     torch.manual_seed(seed)
     if gpu_share:
         # Setting it now would start CUDA, before the objective has had its say on how.
-        torch.cuda._lazy_call(lambda: torch.cuda.set_per_process_memory_fraction(gpu_share))
+        torch.cuda._lazy_call(lambda: _hold_to_share(torch.cuda, gpu_share))
     if not values:
         return
     torch.set_default_dtype(getattr(torch, values["dtype"]))
@@ -99,6 +100,12 @@ def _apply_torch(torch: Any, values: dict[str, Any], seed: int, gpu_share: float
     for path, value in values["flags"].items():
         if getattr(*_locate(torch, path)) != value:
             setattr(*_locate(torch, path), value)
+
+
+def _hold_to_share(cuda: Any, share: float) -> None:
+    """The context comes out of the share too, though torch does not count it."""
+    context = CUDA_CONTEXT_SIZE / cuda.get_device_properties(0).total_memory
+    cuda.set_per_process_memory_fraction(max(share - context, share / 2), 0)
 
 
 def _locate(root: Any, path: str) -> tuple[Any, str]:
