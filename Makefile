@@ -12,6 +12,7 @@ test: $(VENV)/.installed
 
 test-slow: $(VENV)/.installed-all
 	$(BIN)/pytest -q -n auto -m slow --ignore tests/cluster
+	.ci/loopback $(BIN)/pytest -q -m slow tests/cluster || test $$? = 77
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
