@@ -12,8 +12,9 @@ import optuna
 from optuna.distributions import BaseDistribution
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.samplers import BaseSampler, GridSampler
-from optuna.storages import BaseStorage
+from optuna.storages import BaseStorage, JournalStorage
 from optuna.storages.journal import JournalFileBackend
+from optuna.storages.journal._storage import JournalStorageReplayResult
 from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.study.record import RECORD_KEY, Record
@@ -123,6 +124,21 @@ def with_sampler(study: optuna.Study, sampler: BaseSampler) -> optuna.Study:
     other = copy.copy(study)
     other.sampler = sampler
     return other
+
+
+class LinearJournalStorage(JournalStorage):
+    """Optuna copies all of a trial's reports to add one, which makes long trials quadratic."""
+
+    def _sync_with_backend(self) -> None:
+        self._replay_result.__class__ = _LinearReplay
+        super()._sync_with_backend()
+
+
+class _LinearReplay(JournalStorageReplayResult):
+    def _apply_set_trial_intermediate_value(self, log: dict[str, Any]) -> None:
+        if self._trial_exists_and_updatable(log["trial_id"], log):
+            reports = self._trials[log["trial_id"]].intermediate_values
+            reports[log["step"]] = log["intermediate_value"]
 
 
 class SeenThrough(optuna.Study):
