@@ -18,8 +18,9 @@ from sweeper.errors import ConfigError, StorageError
 from sweeper.study.internals import id_of
 
 PATIENCE = 30.0
-_PATIENCE_AT_FIRST = 3.0
-"""Short, as the URL may simply be wrong. Jobs that make the tables all at once need a retry."""
+_PAUSE = 0.25
+_FIRST_RETRIES = 12
+"""Few, as the URL may simply be wrong. Jobs that make the tables all at once need some."""
 
 # Without these, a server that vanishes from the network blocks a call for a quarter of an hour.
 _LIBPQ_LIMITS = {"connect_timeout": "10", "keepalives_idle": "10", "tcp_user_timeout": "20000"}
@@ -97,7 +98,7 @@ class Database(BaseStorage):
                     self._lost = True
                     raise StorageError(_describe("is lost", self.url, error)) from None
                 retrying = True
-                time.sleep(0.25)
+                time.sleep(_PAUSE)
                 continue
             self._lost = False
             return result
@@ -105,7 +106,7 @@ class Database(BaseStorage):
 
 def connect(url: str, cwd: Path, *, create: bool) -> Database:
     """A relative SQLite path is below `cwd`. Without `create`, nothing is written."""
-    deadline = time.monotonic() + _PATIENCE_AT_FIRST
+    deadline, retries = time.monotonic() + PATIENCE, _FIRST_RETRIES
     while True:
         try:
             address = _completed(make_url(url), cwd, create).render_as_string(hide_password=False)
@@ -116,9 +117,11 @@ def connect(url: str, cwd: Path, *, create: bool) -> Database:
             ) from None
         # Drivers raise what they like for a bad URL, and may quote it.
         except Exception as error:
-            if not isinstance(_root(error), exc.DBAPIError) or time.monotonic() >= deadline:
+            worn_out = not retries or time.monotonic() >= deadline
+            if worn_out or not isinstance(_root(error), exc.DBAPIError):
                 raise ConfigError(_describe("cannot be opened", url, error)) from None
-        time.sleep(0.25)
+        retries -= 1
+        time.sleep(_PAUSE)
 
 
 def _completed(url: URL, cwd: Path, create: bool) -> URL:

@@ -103,7 +103,10 @@ def take_unnamed(settings: Settings, origin: Origin, *, fresh: bool, resumable: 
 
 
 def abandon(folder: StudyFolder) -> None:
-    """Takes back a folder in which no study came to be."""
+    """Takes back what a start made before it was refused."""
+    with suppress(OSError):
+        if not folder.journal.stat().st_size:
+            folder.journal.unlink()
     with suppress(OSError):
         if not folder.manifest.exists():
             folder.lock.unlink()

@@ -36,6 +36,9 @@ class Recalled:
 
 def find_folder(study: Path) -> StudyFolder:
     """From a study folder or its config."""
+    beside = StudyFolder(study.parent)
+    if study in (beside.manifest, beside.journal) and os.path.exists(beside.lock):
+        study = beside.path
     if not os.path.isfile(study):
         folder = folder_at(study)
         _manifest_of(folder)

@@ -11,7 +11,7 @@ import pytest
 from sweeper.study.layout import StudyFolder
 from sweeper.study.reading import is_running
 from tests.project import wait_until
-from tests.study.staging import SPACE
+from tests.study.staging import SPACE, wait_for
 
 KILLS = int(os.environ.get("SWEEPER_CHAOS_KILLS", 4))
 
@@ -43,21 +43,28 @@ def shown_in(output):
     return {(int(n), outcome) for n, outcome in re.findall(r"trial (\d+) (complete|error)", output)}
 
 
+def kill_after(sweep, folder, starts, delay, limit):
+    """Counting trials' starts spreads the kills alike on any machine. 0 falls into the opening."""
+
+    def is_due():
+        started = [int(number) for number in re.findall(r"trial (\d+) started", sweep.output())]
+        return is_running(folder) and (len(started) >= starts or limit in started)
+
+    wait_for(sweep, is_due)
+    time.sleep(delay)
+    assert sweep.poll() is None, sweep.output()
+    sweep.kill()
+    sweep.wait()
+
+
 def survives_kills(project, **settings):
-    n_trials, chance = 4 * KILLS, random.Random(4)
+    n_trials, chance = 4 * KILLS, random.Random(0)
     project.config(SOURCE, n_trials=n_trials, n_jobs=3, seed=1, space=SPACE, **settings)
     folder, shown, results = StudyFolder(project.path / "sweeps/demo"), set(), {}
     for kill in range(1, KILLS + 1):
-        sweep = project.start(env=os.environ | {"CHAOS_LIMIT": str(4 * kill - 1)})
-        # Some kills fall while the study is being opened, and the rest among the trials.
-        wait_until(lambda: is_running(folder) or sweep.poll() is not None)  # noqa: B023
-        if chance.random() < 0.8:
-            began = time.time()
-            wait_until(lambda: has_news(folder, began) or sweep.poll() is not None)  # noqa: B023
-        time.sleep(chance.random() ** 2 * 0.6)
-        assert sweep.poll() is None, sweep.output()
-        sweep.kill()
-        sweep.wait()
+        limit = 4 * kill - 1
+        sweep = project.start(env=os.environ | {"CHAOS_LIMIT": str(limit)})
+        kill_after(sweep, folder, chance.randrange(10), chance.random() * 0.15, limit)
         shown |= shown_in(sweep.output())
         for trial in project.trials() if folder.manifest.exists() else ():
             if trial["values"]:
@@ -73,11 +80,8 @@ def survives_kills(project, **settings):
     assert len({trial["params"]["x"] for trial in trials}) == n_trials
     assert not list(Path("sweeps/demo/trials").glob("*.lost*"))
     reruns = sum(trial["attempts"] - 1 for trial in trials)
+    assert reruns
     print(f"{KILLS} kills, {n_trials} trials, {reruns} reruns, {len(shown)} results shown")
-
-
-def has_news(folder, since):
-    return any(log.stat().st_mtime > since for log in folder.trials.glob("*/*.*"))
 
 
 @pytest.mark.timeout(300 + 20 * KILLS)

@@ -74,7 +74,7 @@ def test_a_write_whose_answer_was_lost_happens_once(project, monkeypatch):
     ],
 )
 def test_a_storage_that_cannot_be_opened_leaves_no_folder(project, monkeypatch, url, told):
-    monkeypatch.setattr(database_module, "_PATIENCE_AT_FIRST", 0)
+    monkeypatch.setattr(database_module, "_FIRST_RETRIES", 0)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = url.format(password=PASSWORD, port=closed.getsockname()[1])

@@ -32,6 +32,7 @@ def test_a_config_leads_to_its_study_from_elsewhere_and_while_broken(project, mo
         Path("train.py").unlink()
         monkeypatch.chdir(project.path.parent)
         assert find_folder(project.path / "demo.yaml") == study.folder
+        assert find_folder(study.folder.manifest) == study.folder
 
 
 @pytest.mark.parametrize(
