@@ -8,6 +8,10 @@ import pytest
 from tests.project import REPOSITORY, wait_until
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def grid(project, script, space, command="python train.py {case}", **settings):
     """Runs the script once for each point. Returns the trials by their first parameter."""
     project.write("train.py", script)
@@ -43,16 +47,17 @@ def test_a_script_runs_as_it_would_from_a_shell(project, python):
             threading.Thread(target=finish).start()
         """,
     )
-    values = ["a b; $(x) 'q' {y} ${z} é", "", [1, "a"]]
+    values = ["a b; $(x) 'q' {y} ${z} é", "", "-1"]
     command = f"{python} code/run.py {{trial_dir}} {{a.b}} n={{trial_number}},{{seed}} {{{{x}}}}"
     trials = grid(project, "", {"a.b": values}, command, seed=7, env={"A": "1"})
-    for trial, written in zip(trials.values(), [*values[:2], '[1, "a"]'], strict=True):
+    for trial, written in zip(trials.values(), values, strict=True):
         folder = Path(trial["dir"]).absolute()
         arguments = ["code/run.py", str(folder), written, f"n={trial['number']},7", "{x}"]
         assert json.loads((folder / "seen").read_text()) == [arguments, str(project.path), "1", ""]
         assert trial["values"] == [1]
 
 
+@pytest.mark.parametrize("start_method", ["fork", slow("spawn")])
 def test_each_way_that_a_script_can_end_has_its_outcome(project, start_method):
     script = """
         import os, signal, subprocess, sys
@@ -92,7 +97,7 @@ def test_each_way_that_a_script_can_end_has_its_outcome(project, start_method):
     assert project.log(trials["plain"]["number"]).count("val_loss=7") == 1
 
 
-@pytest.mark.parametrize("command", ["python train.py {case}", "sh train.sh {case}"])
+@pytest.mark.parametrize("command", ["python train.py {case}", slow("sh train.sh {case}")])
 def test_an_unchanged_script_is_pruned_while_it_runs(project, command):
     project.write("train.sh", 'python train.py "$1"')
     script = """
@@ -110,7 +115,7 @@ def test_an_unchanged_script_is_pruned_while_it_runs(project, command):
     assert [trial["last_step"] for trial in trials.values()] == [7, 7]
 
 
-@pytest.mark.parametrize("python", ["python", "python -B"], ids=["forked", "executed"])
+@pytest.mark.parametrize("python", ["python", slow("python -B")], ids=["forked", "executed"])
 def test_a_script_can_report_through_the_current_trial(project, python):
     script = """
         import optuna, sweeper
@@ -172,35 +177,37 @@ def test_a_script_that_runs_out_of_memory_goes_down_its_ladders(project):
     assert len(list(project.path.glob("sweeps/demo/trials/0000/**/weights"))) == len(launches)
 
 
-def test_our_own_python_starts_from_the_template(project):
+@pytest.mark.parametrize(
+    "command", ["python -u train.py", slow("python -m train"), slow("./installed")]
+)
+def test_our_own_python_starts_from_the_template(project, command):
     script = """
         import sys
 
         print(f"loss={int('sortedcontainers' in sys.modules)}")
         import sortedcontainers
         """
-    installed = project.write("installed", f"#!{sys.executable}\nimport train")
-    installed.chmod(0o755)
-    for index, command in enumerate(["python -u train.py", "python -m train", "./installed"]):
-        project.write("train.py", script)
-        project.config(command=command, metric="loss", direction="max", target=1, n_trials=50)
-        project.sweep("start", "demo.yaml", "--set", f"name={index}")
-        assert project.status(f"sweeps/{index}")["best"]["values"] == [1]
+    project.write("train.py", script)
+    project.write("installed", f"#!{sys.executable}\nimport train").chmod(0o755)
+    trials = project.run(command=command, metric="loss", direction="max", target=1, n_trials=50)
+    assert trials[-1]["values"] == [1]
 
 
 @pytest.mark.parametrize(
     ("command", "message"),
-    [("python absent.py", "'absent.py' is not in"), ("train.py", "write `python train.py`")],
+    [("python absent.py", "'absent.py' is not in"), slow("train.py", "write `python train.py`")],
 )
 def test_a_command_that_cannot_start_spends_no_budget(project, command, message):
     assert project.run(command=command, metric="loss", status=2) == []
     assert message in project.last.stderr
 
 
+@pytest.mark.slow
 def test_a_stalled_script_shows_where_it_is(project):
-    script = "import threading\nthreading.Event().wait()"
-    trials = grid(project, script, {"case": [1]}, stall_timeout=1, status=1)
+    script = "import threading\nprint('waiting')\nthreading.Event().wait()"
+    trials = grid(project, script, {"case": [1]}, stall_timeout=3, status=1)
     assert outcomes(trials) == {"1": ("stalled",)}
+    assert "train.py:3" in trials["1"]["reason"]
 
 
 def test_an_interrupted_script_is_told_to_stop_and_runs_again(project):

@@ -162,7 +162,8 @@ def test_the_hook_runs_the_sitecustomize_that_it_hides(project):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("real_wandb")
-def test_the_example_runs(project):
+def test_the_example_runs(project, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     shutil.copytree(REPOSITORY / "configs", project.path / "configs")
     project.sweep("start", "configs/wandb_sweep.yaml", "--n-trials", "2")
     first, _ = project.trials("sweeps/wandb_sweep")

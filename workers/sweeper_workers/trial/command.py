@@ -13,11 +13,9 @@ from sweeper_workers.system import processes
 from sweeper_workers.trial import plain, script, usage
 from sweeper_workers.trial.client import Client, rank
 from sweeper_workers.trial.execution import Execution
-from sweeper_workers.trial.scores import Pruned, Scores
+from sweeper_workers.trial.scores import Scores
 from sweeper_workers.trial.wandb.agent import Agent
 from sweeper_workers.trial.wandb.macros import ARGUMENT_MACROS
-
-__all__ = ["CommandRun", "Pruned"]
 
 
 class CommandRun:
@@ -71,10 +69,12 @@ class CommandRun:
         files, aside = self._client.files, Path(self._client.assignment.checkpoints)
         aside.mkdir(exist_ok=True)
         marker = aside / "rung.json"
-        if marker.exists() and marker.read_text() != rung and any(files.iterdir()):
+        if marker.exists() and marker.read_text() != rung:
             files.rename(aside / f"before-attempt-{self._client.assignment.attempt}")
             files.mkdir()
         marker.write_text(rung)
+        if any(aside.glob("before-attempt-*")):
+            self._scores.start_over()
 
     def _arguments(self, values: dict[str, Any]) -> list[str]:
         arguments = []
