@@ -44,7 +44,7 @@ def of_sighting(sighting: Sighting, where: str | None = None, rank: int | None =
     if signature.outcome.is_out_of_memory and (size := allocations.requested(line)):
         said = f"tried to allocate {allocations.show_size(size)}"
     elif signature.outcome is Outcome.ERROR:
-        said = f"{signature.cause}: {said}"
+        said = signature.cause if signature.says_all else f"{signature.cause}: {said}"
     others = allocations.held_by_neighbours(line) if signature.outcome is Outcome.GPU_OOM else None
     if others:
         said += f" while other processes held {allocations.show_size(others)}"

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from sweeper.study.record import Outcome
 from sweeper_workers.messages import Raised
+from sweeper_workers.trial.failures import NESTED_SWEEP
 
 CLUES = (
     "(most recent call last)",
@@ -27,6 +28,8 @@ class Signature:
     pattern: str
     types: tuple[str, ...] = ()
     hint: str | None = None
+    says_all: bool = False
+    """The cause is the reason too, so the text that matched is not quoted."""
 
 
 # Whole phrases only: torch appends advice on "device-side assertions" to every CUDA error.
@@ -80,6 +83,10 @@ FULL_DISK = Signature(
     "the disk is full",
     r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing file",
 )
+# Lightning kills the trial when a copy of the script that it started has exited.
+_NESTED_SWEEP = Signature(
+    Outcome.ERROR, f"ConfigError: {NESTED_SWEEP}", re.escape(NESTED_SWEEP), says_all=True
+)
 
 # Where a text fits two, the earlier is the narrower.
 _SIGNATURES = (
@@ -90,6 +97,7 @@ _SIGNATURES = (
     _GPU_MEMORY,
     _LOSS_SCALE,
     FULL_DISK,
+    _NESTED_SWEEP,
 )
 
 _HINTS = {

@@ -56,10 +56,16 @@ def find_stacks(log: str) -> list[Stack]:
         Stack(
             frames=[(file, int(line)) for file, line in reversed(_FRAME.findall(match[2]))],
             current=match[1] != "Thread",
-            text=match[0],
+            text="".join(line for line in match[0].splitlines(True) if not _is_scaffolding(line)),
         )
         for match in _STACK.finditer(log)
     ]
+
+
+def _is_scaffolding(line: str) -> bool:
+    """Whether it is one of the frames by which Sweeper got to the objective."""
+    frame = _FRAME.match(line)
+    return bool(frame and (frame[1] == "<string>" or not place([(frame[1], 0)])))
 
 
 def text_of(stacks: list[Stack]) -> str | None:

@@ -99,4 +99,6 @@ COLLECTIVE = """
 )
 def test_the_rank_that_failed_is_blamed_and_not_its_peers(project, launch):
     project.write("ranks.py", COLLECTIVE)
-    assert_seen_through(sweep(project, env={"GLOO_SOCKET_IFNAME": "lo"}, **launch))
+    trials = sweep(project, env={"GLOO_SOCKET_IFNAME": "lo"}, **launch)
+    assert_seen_through(trials)
+    assert "fail.py:9" in trials[2]["reason"]

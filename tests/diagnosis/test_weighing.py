@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sweeper_workers.messages import Result
-from sweeper_workers.trial import runner
+from sweeper_workers.trial import failures, runner
 from tests.diagnosis.clues import (
     CLOSED_PEER,
     LIBRARY,
@@ -112,6 +112,17 @@ def test_a_death_without_a_result_is_a_crash(statuses, log, said):
     verdict = judge(statuses=statuses, log=log)
     assert verdict.outcome == "crash"
     assert said in verdict.reason
+
+
+def test_a_crashs_traceback_leaves_our_frames_out():
+    frames = (("/me/train.py", 4), (runner.__file__, 1), ("<string>", 6))
+    verdict = judge(statuses=(-7,), log="Fatal Python error: Bus error\n\n" + stack(*frames))
+    assert verdict.traceback.strip() == stack(frames[0]).strip()
+
+
+def test_a_script_that_a_launcher_ran_again_explains_the_kill_that_follows():
+    verdict = judge(statuses=(-9,), log=f"{failures.NESTED_SWEEP}\nKilling all ranks\n")
+    assert (verdict.outcome, verdict.reason) == ("error", f"ConfigError: {failures.NESTED_SWEEP}")
 
 
 def test_the_kernel_explains_only_a_sigkill():
