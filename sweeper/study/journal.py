@@ -19,6 +19,7 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import BaseJournalBackend
 
 from sweeper.errors import ConfigError, StorageError
+from sweeper.study.internals import LinearJournalStorage
 from sweeper.study.layout import shown
 from sweeper_workers.system import files
 
@@ -41,7 +42,7 @@ class Journal(BaseJournalBackend):
 
     def load(self) -> JournalStorage:
         try:
-            return JournalStorage(self)
+            return LinearJournalStorage(self)
         except (AssertionError, AttributeError, LookupError, TypeError, ValueError):
             raise ConfigError(self._damage()) from None
         except StorageError as error:
