@@ -61,6 +61,7 @@ class Board:
         self.leaders = Leaders(study.directions)
         self.outcomes: Counter[Outcome] = Counter()
         self.rows: dict[int, Row] = {}
+        self.longest_curve = 0
         self._durations: deque[float] = deque(maxlen=50)
         self._jobs = 1
         for trial in study.trials:
@@ -70,8 +71,7 @@ class Board:
     def apply(self, event: events.Event) -> None:
         match event:
             case events.Measured(number, measurement) if row := self.rows.get(number):
-                row.measure(measurement)
-                row.heard = time.time()
+                self.measure(row, measurement, time.time())
             case events.ParamsDrawn(number, params) if row := self.rows.get(number):
                 row.params = dict(params)
             case events.MemoryUsed(number, size) if row := self.rows.get(number):
@@ -89,6 +89,11 @@ class Board:
         row = self.rows[trial.number] = Row(trial, trial.params, began, heard=began)
         self._jobs = max(self._jobs, len(self.rows))
         return row
+
+    def measure(self, row: Row, measurement: Measurement, heard: float) -> None:
+        row.measure(measurement)
+        row.heard = heard
+        self.longest_curve = max(self.longest_curve, len(row.curve))
 
     def time_left(self, now: float) -> float | None:
         """Until the budget or the timeout is spent, if trials go on as the latest ones went."""

@@ -29,7 +29,7 @@ _LEFT_ALIGNED = ("metric", "trend", "gpu")
 
 def draw(board: Board, now: float, width: int, height: int) -> list[Text]:
     picture = [_progress(board, now, width), *_standing(board)]
-    picture += _table(list(board.rows.values()), now, width, height - len(picture))
+    picture += _table(board, now, width, height - len(picture))
     return [lines.cropped(line, width) for line in picture[:height]]
 
 
@@ -67,17 +67,17 @@ def _standing(board: Board) -> Iterator[Text]:
         yield Text.assemble((f"{len(front)} on the Pareto front  ", "bold"), (points, "dim"))
 
 
-def _table(rows: Sequence[Row], now: float, width: int, height: int) -> list[Text]:
+def _table(board: Board, now: float, width: int, height: int) -> list[Text]:
+    rows = list(board.rows.values())
     if not rows:
         return []
     room = height - 2
+    listed = rows
     if len(rows) > room:
         # A trial that may be stuck is the last to be left out.
         listed = sorted(rows, key=lambda row: now - row.heard < _LONG_SILENCE)[: max(0, room - 1)]
-    else:
-        listed = list(rows)
     listed.sort(key=lambda row: row.trial.number)
-    trend = 8 if width < 100 else 24
+    trend = min(board.longest_curve, 8 if width < 100 else 24)
     heading, *body = _columns([_cells(row, now, trend) for row in listed])
     params = [show_params({**row.params, **_lowered(row)}) for row in listed]
     too_long = heading.cell_len + max(map(cell_len, params), default=0) > width
@@ -101,15 +101,17 @@ def _lowered(row: Row) -> dict[str, object]:
 def _cells(row: Row, now: float, trend: int) -> dict[str, str]:
     record, silence = row.trial.record, now - row.heard
     gpus = ",".join(one_line(gpu, 8) for gpu in record.gpus)
+    # Once any trial has reported, these columns keep their room, so that the table holds still.
+    blank = " " * bool(trend)
     return {
         "trial": str(row.trial.number),
         "attempt": str(record.attempts) if record.attempts > 1 else "",
         "time": show_duration(now - row.began),
-        "step": "" if row.step is None else str(row.step),
+        "step": blank if row.step is None else str(row.step),
         "metric": "" if row.metric in (None, REPORTED) else one_line(str(row.metric), 12),
-        "value": show_value(row.curve[-1]).rjust(7) if row.curve else "",
-        "trend": sparkline(list(row.curve)[-trend:]).ljust(trend) if row.curve else "",
-        "memory": show_size(row.host_memory) if row.host_memory else "",
+        "value": show_value(row.curve[-1]).rjust(7) if row.curve else blank * 7,
+        "trend": sparkline(list(row.curve)[-trend:]).ljust(trend),
+        "memory": show_size(row.host_memory) if row.host_memory else " ",
         "gpu": f"{gpus} {show_size(row.gpu_memory) if row.gpu_memory else ''}".strip(),
         "silent": show_duration(silence) if silence >= _NOTABLE_SILENCE else "",
     }

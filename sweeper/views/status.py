@@ -65,8 +65,7 @@ def print_status(study: StudySnapshot) -> None:
             row = board.add_row(trial, trial.started.timestamp() if trial.started else now)
             for measurement in read_measurements(trial.folder.metrics, last_bytes=_METRICS_TAIL):
                 if measurement.attempt == trial.record.attempts:
-                    row.measure(measurement)
-                    row.heard = measurement.time
+                    board.measure(row, measurement, measurement.time)
                     row.host_memory = measurement.host_memory
             row.notice_output()
     width = size_of(sys.stdout).columns

@@ -33,6 +33,15 @@ def test_a_trial_that_only_logs_shows_its_metric_by_name(stage):
     assert "loss" in picture(board)[-1]
 
 
+def test_the_columns_stay_in_place_from_one_trial_to_the_next(stage):
+    board = Board(stage.study())
+    run(board, stage, 0)
+    heading = picture(board)[-2]
+    board.apply(TrialEnded(stage.trial(0, 1.0), spent=1))
+    run(board, stage, 1, curve=())
+    assert picture(board)[-2].split("gpu")[0] == heading.split("gpu")[0]
+
+
 def test_output_breaks_a_trials_silence(stage):
     board = Board(stage.study())
     row = board.add_row(stage.trial(0), began=time.time() - 100)

@@ -24,7 +24,7 @@ function axis(title, options = {}) {
 function logScale(values) {
   const numbers = values.filter(isNumber);
   const decades = Math.log10(most(numbers) / least(numbers));
-  const dtick = decades > 2.2 ? Math.ceil(decades / 8) : undefined;
+  const dtick = decades > 2.2 ? Math.ceil(decades / 8) : decades > 0.6 ? "D2" : undefined;
   return { type: "log", minorloglabels: "complete", dtick };
 }
 
@@ -37,7 +37,7 @@ function scaleOf(column, some) {
   const values = valuesOf(column, some);
   const distinct = [...new Set(values)].sort(compare);
   const isNumeric = values.every(isNumber);
-  if (!isNumeric || distinct.length === 1 || (distinct.length <= 6 && values.length > 12)) {
+  if (!isNumeric || distinct.length === 1 || distinct.length < Math.min(7, values.length)) {
     const places = new Map(distinct.map((value, index) => [value, index]));
     const ticks = distinct.filter((_, index) => index % Math.ceil(distinct.length / 16) === 0);
     return { place: (value) => places.get(value), low: 0, high: distinct.length - 1, ticks };

@@ -81,6 +81,7 @@ def _row(
         "params": _cells(trial.params, params),
         "attributes": _cells(trial.user_attrs, attributes),
         "step": trial.last_step,
+        "report": None if trial.values or trial.last_report is None else _cell(trial.last_report),
         "started": _wall_clock(trial.started),
         "ended": _wall_clock(trial.ended),
         "attempts": trial.record.attempts or None,

@@ -5,6 +5,8 @@ const MOST_LINES = 2000;
 const MOST_AXES = 14;
 
 const numberOf = (trial) => trial.number;
+const scored = [...completed, ...pruned];
+const scoreIn = (objective) => (trial) => objective.of(trial) ?? trial.report;
 const importanceOf = (objective) => new Map(study.importances[objective.index]);
 
 function mostImportantFirst(columns, objective) {
@@ -14,12 +16,19 @@ function mostImportantFirst(columns, objective) {
 
 function resultDots(some, x, y) {
   const leading = objectives.length > 1 ? "Pareto front" : "best";
-  const groups = [
-    ["complete", (trial) => !trial.leads && !trial.infeasible, { color: colour("accent") }],
-    ["infeasible", (trial) => trial.infeasible, { color: colour("faint"), symbol: "x" }],
-    [leading, (trial) => trial.leads, { color: colour("lead"), size: 10, opacity: 1 }],
-  ];
-  return groups.map(([name, belongs, marker]) => dots(name, some.filter(belongs), x, y, marker));
+  const kindOf = (trial) =>
+    trial.leads ? leading : trial.infeasible ? "infeasible" : trial.outcome;
+  const markers = {
+    pruned: { color: colour("faint"), symbol: "circle-open" },
+    complete: { color: colour("accent") },
+    infeasible: { color: colour("faint"), symbol: "x" },
+    [leading]: { color: colour("lead"), size: 10, opacity: 1 },
+  };
+  return Object.entries(markers).map(([kind, marker]) => {
+    const name = kind === "pruned" ? "pruned (last report)" : kind;
+    const members = some.filter((trial) => kindOf(trial) === kind);
+    return dots(name, members, x, y, marker);
+  });
 }
 
 function optimisationHistory(objective) {
@@ -31,9 +40,9 @@ function optimisationHistory(objective) {
     record.y.push(best == null || objective.sign * (value - best) < 0 ? value : best);
   }
   return {
-    traces: [...resultDots(completed, numberOf, objective.of), record],
+    traces: [...resultDots(scored, numberOf, scoreIn(objective)), record],
     layout: { xaxis: countingAxis("trial", trials.length), yaxis: axis(objective.name) },
-    logValues: completed.map(objective.of),
+    logValues: scored.map(scoreIn(objective)),
   };
 }
 
@@ -161,16 +170,16 @@ function importance(objective) {
 }
 
 function slice(param, objective) {
-  const some = completed.filter((trial) => param?.of(trial) != null);
+  const some = scored.filter((trial) => param?.of(trial) != null);
   if (!some.length) return param ? "No completed trial has it." : "The trials have no parameters.";
   const scale = scaleOf(param, some);
   const [x, options] = scale.isContinuous
     ? [param.of, scale.isLog ? logScale(some.map(param.of)) : {}]
     : [(trial) => scale.place(param.of(trial)), ticksOf(scale, label)];
   return {
-    traces: resultDots(some, x, objective.of),
+    traces: resultDots(some, x, scoreIn(objective)),
     layout: { xaxis: axis(param.name, options), yaxis: axis(objective.name) },
-    logValues: some.map(objective.of),
+    logValues: some.map(scoreIn(objective)),
   };
 }
 

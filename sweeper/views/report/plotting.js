@@ -15,6 +15,7 @@ function hoverText(trial) {
   return (trial.hoverText ??= [
     `<b>trial ${trial.number}</b> ${trial.outcome}${trial.infeasible ? " (infeasible)" : ""}`,
     ...(trial.reason ? [label(trial.reason, 70)] : []),
+    ...(trial.report == null ? [] : [`${label(trial.report)} at step ${trial.step}`]),
     ...pairs.slice(0, 16).map((column) => `${label(column.name)}: ${label(column.of(trial))}`),
   ].join("<br>"));
 }

@@ -18,6 +18,7 @@ const attributes = study.attributes.map((name, i) => ({
   of: (trial) => trial.attributes[i],
 }));
 const completed = trials.filter((trial) => trial.values?.every(isNumber));
+const pruned = trials.filter((trial) => trial.outcome === "pruned" && isNumber(trial.report));
 
 const valuesOf = (column, some = trials) => some.map(column.of).filter((value) => value != null);
 const least = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);

@@ -15,6 +15,7 @@
     { name: "outcome", of: outcomeOf, wrap: outcomeDot },
     ...objectives,
     ...params,
+    { name: "last report", of: (trial) => trial.report },
     { name: "step", of: (trial) => trial.step },
     {
       name: "time",

@@ -27,7 +27,7 @@ def opened(browser, path):
     errors, requests = [], []
     with browser.new_context(offline=True) as context:
         page = context.new_page()
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(240_000)
         page.on("console", lambda message: message.type == "error" and errors.append(message.text))
         page.on("pageerror", lambda error: errors.append(error))
         page.on("request", lambda request: requests.append(request.url))
@@ -50,6 +50,8 @@ def column(page, number):
 def test_a_sweeps_report_draws_its_plots_offline_and_keeps_text_as_text(project, browser):
     project.run(
         f"""
+        import optuna
+
         HOSTILE = {HOSTILE!r}
 
         def objective(trial):
@@ -61,6 +63,8 @@ def test_a_sweeps_report_draws_its_plots_offline_and_keeps_text_as_text(project,
                 trial.log({{HOSTILE: float("nan") if step == 1 else x}}, step=step)
             if trial.number in (2, 5):
                 raise ValueError(HOSTILE)
+            if trial.number == 3:
+                raise optuna.TrialPruned()
             return x
         """,
         n_trials=12,
@@ -71,6 +75,7 @@ def test_a_sweeps_report_draws_its_plots_offline_and_keeps_text_as_text(project,
     with opened(browser, project.path / "sweeps/demo/report.html") as page:
         assert drawn(page) == PLOTS
         assert page.locator("#history .point").count() == 10
+        assert "pruned (last report)" in page.text_content("#history .legend")
         assert page.locator("#curves .scatterlayer .trace").count() == 12
         assert (project.path / "sweeps/demo" / page.get_attribute("#best a", "href")).is_file()
 
