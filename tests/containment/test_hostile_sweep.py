@@ -12,7 +12,6 @@ def last_line(act):
     return f"hostile.py:{first + len(lines) - 1}"
 
 
-@pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_hostile_trials_each_get_their_outcome_and_harm_nobody(project, start_method):
     shutil.copy(hostile.__file__, project.path)
     trials = project.run(

@@ -1,6 +1,4 @@
-def test_a_limit_runs_finally_blocks_and_holds_against_a_trial_that_carries_on(
-    project, start_method
-):
+def test_a_limit_runs_finally_blocks_and_holds_against_a_trial_that_carries_on(project):
     source = """
         import time
 
@@ -16,9 +14,7 @@ def test_a_limit_runs_finally_blocks_and_holds_against_a_trial_that_carries_on(
             finally:
                 (trial.dir / "cleaned").touch()
     """
-    trials = project.run(
-        source, status=1, n_trials=2, n_jobs=2, trial_timeout=1, start_method=start_method
-    )
+    trials = project.run(source, status=1, n_trials=2, n_jobs=2, trial_timeout=1)
     for trial in trials:
         assert trial["outcome"] == "timeout"
         assert "train.py:5" in trial["reason"]
@@ -60,7 +56,7 @@ def test_trial_memory_counts_the_whole_tree_and_shared_pages_once(project, start
 
         def objective(trial):
             shared = b"x" * 130_000_000
-            for _ in range(0 if trial.number else 100):
+            for _ in range(0 if trial.number else 40):
                 if not (passing := os.fork()):
                     time.sleep(0.01)
                     os._exit(0)

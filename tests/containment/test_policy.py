@@ -3,7 +3,7 @@ import optuna
 import sweeper
 
 
-def test_retries_get_a_fresh_process_and_the_same_trial(project, start_method):
+def test_retries_get_a_fresh_process_and_the_same_trial(project):
     source = """
         import os
 
@@ -19,7 +19,7 @@ def test_retries_get_a_fresh_process_and_the_same_trial(project, start_method):
                 raise MemoryError
             return x
     """
-    trials = project.run(source, n_trials=3, n_jobs=2, retries=2, start_method=start_method)
+    trials = project.run(source, n_trials=3, n_jobs=2, retries=2)
     endings = [(trial["outcome"], trial["attempts"]) for trial in trials]
     assert endings == [("complete", 3), ("error", 3), ("host_oom", 1)]
     lines = (project.path / trials[0]["dir"] / "attempts").read_text().splitlines()

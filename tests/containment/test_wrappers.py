@@ -63,7 +63,7 @@ def test_a_data_loaders_error_is_the_workers(project):
 
 
 COLLECTIVE = """
-    import os, sys, torch.distributed as dist, torch.multiprocessing
+    import os, sys, time, torch.distributed as dist, torch.multiprocessing
     from fail import fail
 
     def train(rank, how, /, **group):
@@ -73,7 +73,10 @@ COLLECTIVE = """
         dist.barrier()
 
     def spawned(rank, how, path):
-        train(rank, how, init_method=f"file://{path}", rank=rank, world_size=2)
+        try:
+            train(rank, how, init_method=f"file://{path}", rank=rank, world_size=2)
+        finally:
+            time.sleep(0 if rank else 3600)  # If both have ended, torch passes on either's error.
 
     def spawn(trial):
         arguments = (trial.number, trial.dir / "group")
