@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-CONTEXT = 32
+CONTEXT = 16
 BATCH_SIZE = 16
 HEAD_WIDTH = 16
 ALPHABET = 128
@@ -48,11 +48,11 @@ def load_windows(device):
     text = " ".join(" ".join(dict.fromkeys(topics.values())).split()).encode("ascii", "ignore")
     characters = torch.frombuffer(bytearray(text), dtype=torch.uint8).long().to(device)
     windows = characters.unfold(0, CONTEXT + 1, CONTEXT + 1)
-    held_out = torch.arange(len(windows), device=device) % 200 == 0
+    held_out = torch.arange(len(windows), device=device) % 250 == 0
     return windows[~held_out], windows[held_out]
 
 
-def objective(trial, epochs=5, steps_per_epoch=25):
+def objective(trial, epochs=5, steps_per_epoch=40):
     lr = trial.suggest_float("lr", 1e-4, 1e-1, log=True)
     width = trial.suggest_categorical("width", [16, 32, 48])
     layers = trial.suggest_int("layers", 1, 2)
