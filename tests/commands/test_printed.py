@@ -89,7 +89,7 @@ def test_the_step_is_another_printed_value(output):
         "loss=1\r\nloss=2\r\n",
         "\r 0%| loss=9\r50%| loss=5\r99%| loss=1\n\r 0%| loss=7\r99%| loss=2\n",
         "loss=9\rloss=1\r\nloss=2\r",
-        "\rbar loss=1\n\x1b[A\rbar loss=1\n\x1b[A\rbar loss=2\n",
+        "\r[00:01, loss=1]\n\x1b[A\r[00:02, loss=1]\n\x1b[A\r[00:03, loss=2]\n",
     ],
 )
 def test_the_redraws_of_a_progress_bar_count_once(output):
@@ -112,7 +112,7 @@ def test_tqdms_bars_count_once_an_epoch(shown_by, leave):
 
 def test_equal_values_on_lines_of_their_own_all_count():
     assert readings("loss=1\nloss=1\n") == [(0, 1), (1, 1)]
-    assert readings("\rbar\r   \rloss=1\n\rbar\r   \rloss=1\n") == [(0, 1), (1, 1)]
+    assert readings("\rbar\r   \rloss=1\n\rbar\r   \r\x1b[Aloss=1\n") == [(0, 1), (1, 1)]
 
 
 WORDS = st.sampled_from([b"loss=", b"epoch=", b"1", b".5", b" ", b"\r", b"\n", b"\xff", b"\x1b[0m"])

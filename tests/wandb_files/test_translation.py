@@ -69,7 +69,7 @@ def test_a_program_is_also_looked_for_beside_the_file(load, tmp_path):
 
     load(FILE)
     settings = load_config(tmp_path / "sweep.yaml", cwd=tmp_path.parent)
-    assert settings.command[1] == str(tmp_path / "train.py")
+    assert settings.command[1] == f"{tmp_path.name}/train.py"
 
 
 def test_all_mistakes_are_listed_at_once(mistakes):

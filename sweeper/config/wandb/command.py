@@ -28,11 +28,11 @@ def read_elements(value: object) -> tuple[str, ...]:
 def find_program(value: object, folders: Sequence[Path], remark: Remark) -> str:
     """`folders` are the file's own, then the working directory, where W&B would look."""
     program = readers.label(value)
-    beside, here = (folder / program for folder in folders)
-    if os.path.exists(here):
+    beside, cwd = (Path(os.path.abspath(folder)) for folder in folders)
+    if os.path.exists(cwd / program):
         return program
-    if os.path.isfile(beside):
-        return os.path.abspath(beside)
+    if os.path.isfile(file := beside / program):
+        return str(file.relative_to(cwd) if file.is_relative_to(cwd) else file)
     if " " in program:
         remark("is one argument, spaces and all; put a script's options in `command`")
     elif program.endswith(".py"):

@@ -97,6 +97,8 @@ class CommandRun:
             self._scores.take_output(b"")
         finally:
             execution.stop(self._grace)
+            if self._agent:
+                self._agent.remove_feed()
         return execution.status
 
     def _take_entries(self) -> None:

@@ -13,6 +13,7 @@ _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CURSOR_UP = re.compile(r"\x1b\[\d*[AF]")
 _UP = "\v"
 """Stands for a move of the cursor to an earlier line."""
+_BAR_CLOCK = re.compile(r"\[\d+:\d\d")
 _WHOLE = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)"
 _NUMBER = rf"[-+]?(?:(?:{_WHOLE}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)\b)"
 _NAME_START = r"(?<![\w./-])"
@@ -54,7 +55,7 @@ class MetricReader:
         self._count = 0
         self._pending: list[float] = []
         self._settled: list[float] = []
-        self._moved_up = False
+        self._is_bar = self._moved_up = False
 
     def read(self, piece: str) -> list[Reading]:
         """A line that is drawn again and again counts as it stands when it ends or is wiped.
@@ -67,6 +68,7 @@ class MetricReader:
             self._step = step
         if self._name in piece and (values := self._values_in(piece)):
             self._pending = values
+            self._is_bar = bool(_BAR_CLOCK.search(piece))
         # An inner bar is drawn by moving down a line and up again.
         is_inner_bar = piece.endswith(f"{_UP}\n")
         is_wiped = piece.startswith("  ") and piece.isspace()
@@ -78,7 +80,8 @@ class MetricReader:
     def _settle(self) -> list[Reading]:
         values, self._pending = self._pending, []
         # The line of an outer bar ends each time that an inner one is drawn.
-        if not values or (self._moved_up and values == self._settled and self._step is None):
+        is_repeat = self._is_bar and self._moved_up and values == self._settled
+        if not values or (is_repeat and self._step is None):
             return []
         self._settled, self._moved_up = values, False
         first, self._count = self._count, self._count + len(values)

@@ -71,6 +71,9 @@ class Agent:
         watch.set_environment(_OFFLINE | ours)
         watch.when_imported("wandb", _tap)
 
+    def remove_feed(self) -> None:
+        self._feed.unlink(missing_ok=True)
+
     def expand(self, element: str) -> list[str]:
         return macros.expand(element, self._config, str(self._json_file))
 

@@ -32,7 +32,7 @@ def tap(wandb: Any) -> None:
         # Scripts disable the runs that are not to count, such as those of further ranks.
         if options.get("mode") != "disabled":
             options["mode"] = "offline"
-        _send("start", {})
+            _send("start", {})
         return real_init(*args, **options)
 
     @functools.wraps(real_log)
