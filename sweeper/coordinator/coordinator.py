@@ -195,8 +195,10 @@ class Coordinator:
 
     def _check_health(self) -> None:
         if not self.winding.is_halting and (why := self.ledger.why_give_up()):
-            self.winding.give_up(why)
-            self._stop_all()
+            # When the draws no longer fit, the running trials still may.
+            self.winding.give_up(why, halt=not self.ledger.tally.skips_in_a_row)
+            if self.winding.is_halting:
+                self._stop_all()
 
     def _abort(self, error: BaseException) -> None:
         self.winding.abort(error)

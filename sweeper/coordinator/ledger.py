@@ -166,7 +166,8 @@ class Ledger:
         if record.outcome.blames_parameters and steering.BLAME not in live.constraints:
             live.set_constraint(steering.BLAME, 1.0)
         self._open -= 1
-        return self.study.tell(live, record.values, record.outcome.state)
+        with steering.unremarked(record.outcome):
+            return self.study.tell(live, record.values, record.outcome.state)
 
     def _take_stock(self) -> None:
         for frozen in self.study.get_trials(deepcopy=False):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 
 import optuna
 from optuna.samplers import CmaEsSampler, GPSampler, NSGAIIISampler, NSGAIISampler
@@ -12,6 +14,7 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.study import internals
+from sweeper.study.record import Outcome
 
 BLAME = "sweeper"
 """The constraint that such a trial breaks. TPE ranks it last for that, however far it got."""
@@ -24,6 +27,17 @@ def for_sampling(study: optuna.Study) -> optuna.Study:
     if not isinstance(study.sampler, _BLIND_TO_PRUNED):
         return study
     return internals.SeenThrough(study, functools.partial(_blamed_as_worst, study.directions))
+
+
+@contextlib.contextmanager
+def unremarked(outcome: Outcome) -> Iterator[None]:
+    """CMA-ES warns of every constraint that it is told of, and this one is not the user's."""
+    if not outcome.blames_parameters:
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Constraints have been set")
+        yield
 
 
 def _blamed_as_worst(

@@ -38,7 +38,7 @@ class Winding:
     @property
     def is_draining(self) -> bool:
         """No further trial is to be started."""
-        return self.is_halting or self._timed_out or self._stopped or self.error is not None
+        return any((self.is_halting, self._timed_out, self._stopped, self.gave_up, self.error))
 
     @property
     def storage_is_lost(self) -> bool:
@@ -77,8 +77,8 @@ class Winding:
         self._show(events.Notice(f"{signals.name_of(number)}: stopping the trials{again}", False))
         return False
 
-    def give_up(self, why: str) -> None:
-        self.gave_up, self.is_halting = why, True
+    def give_up(self, why: str, *, halt: bool) -> None:
+        self.gave_up, self.is_halting = why, halt
 
     def abort(self, error: BaseException) -> None:
         if isinstance(error, OSError) and error.errno in _NO_ROOM:
