@@ -5,6 +5,8 @@ instead of allocating, so that both sides meet exactly the same limit on any mac
 """
 
 import argparse
+import contextlib
+import io
 import statistics
 import tempfile
 from dataclasses import dataclass
@@ -52,7 +54,7 @@ def with_optuna(objective, seed):
 
 
 def with_sweeper(objective, seed, **settings):
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         return sweeper.Sweeper(
             objective,
             direction="maximize",

@@ -74,3 +74,18 @@ def test_more_jobs_than_the_gpus_hold_is_refused_unless_they_are_turned_off(proj
 
 def test_a_list_is_used_as_given_without_a_driver(project, machine):
     assert given(project, project.run(TOGETHER, n_trials=1, gpus=[3])) == ["3"]
+
+
+def test_what_did_not_fit_in_a_share_is_tried_again_in_a_whole_gpu(project, machine):
+    machine("GPU-a")
+    source = """
+        def objective(trial):
+            if trial.suggest_int("size", 1, 3) > 1:
+                raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+            return 0
+    """
+    settings = {"memory_grows_with": ["size"], "n_trials": 2, "gpus_per_trial": 0.5}
+    project.run(source, enqueue=[{"size": size} for size in (2, 3, 1, 3)], **settings)
+    project.sweep("resume", "sweeps/demo", "--n-trials", 3, "--set", "gpus_per_trial=1")
+    outcomes = [trial["outcome"] for trial in project.trials()]
+    assert outcomes == ["gpu_oom", "skipped", "complete", "gpu_oom"]
