@@ -16,7 +16,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.config.algorithms import Choice
-from sweeper.config.mistakes import Invalid
+from sweeper.config.mistakes import Invalid, suggestion
 from sweeper.config.settings import Settings
 from sweeper.coordinator.audience import Audience
 from sweeper.coordinator.ledger import Ledger
@@ -78,8 +78,11 @@ def try_trial(program: Program, request: Request) -> tuple[TrialSnapshot, optuna
             winding = Assembly(
                 program, opened, ledger, registrar, launcher, audience, changes
             ).run()
-    winding.raise_if_cut_short()
-    return ledger.describe(opened.study.get_trials(deepcopy=False)[number]), opened.study
+        winding.raise_if_cut_short()
+        tried = ledger.describe(opened.study.get_trials(deepcopy=False)[number])
+        for name in sorted(request.params.keys() - tried.params.keys()):
+            audience.warn(f"the trial never drew `{name}`; {suggestion(name, tried.params)}")
+    return tried, opened.study
 
 
 def _stage(opened: OpenStudy, settings: Settings, request: Request) -> int:
