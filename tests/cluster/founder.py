@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 
 from ray.cluster_utils import Cluster
@@ -11,6 +12,8 @@ for line in sys.stdin:
     env, options = json.loads(line)
     os.environ.update(env)
     cluster.add_node(**options)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for name in env:
         del os.environ[name]
     print(cluster.address, flush=True)
+os._exit(0)  # The kernel ends the nodes at once, where Ray's own clean-up may hang.

@@ -49,8 +49,14 @@ class Offered(Message):
 
 
 class Withdrawn(Message):
-    slot: int
+    """With no slot, all of the node's: at once, so that no trial goes from one to the next."""
+
+    node: str
+    slot: int | None = None
     why: str
+
+    def covers(self, offered: Offered) -> bool:
+        return self.node == offered.node and self.slot in (None, offered.slot)
 
 
 # From a node, which also sends Usage and Ended, or from the driver.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 
 from sweeper.errors import ConfigError, SweeperError
 from sweeper.launchers.base import Errand, Lost, Needs, News, Remark, Seat
@@ -68,7 +68,7 @@ class RayLauncher:
         channel = self._driver.channel
         if channel.fileno() not in readable:
             return []
-        news = [each for message in channel.take() if (each := self._hear(message))]
+        news = [each for message in channel.take() for each in self._hear(message)]
         if channel.closed and not news:
             raise SweeperError(
                 "ray: the connection to the cluster is lost; start the sweep again to go on\n"
@@ -83,30 +83,27 @@ class RayLauncher:
         dispatch = Dispatch(node=slot.node, slot=slot.slot, seat=slot.seat, order=order)
         self._driver.channel.send(dispatch)
 
-    def _hear(self, message: Message) -> News | None:
+    def _hear(self, message: Message) -> Iterator[News]:
         match message:
             case Offered():
                 self._free.append(message)
             case Withdrawn():
-                return self._withdraw(message)
+                yield from self._withdraw(message)
             case Usage():
-                return message
+                yield message
             case (Ended() as end) | Relayed(news=Lost() as end) if end.token in self._busy:
                 self._free.append(self._busy.pop(end.token))
-                return end
+                yield end
             case Relayed(news=Remark() as remark) if remark not in self._said:
                 self._said.add(remark)  # Each node learns the same about the same libraries.
-                return remark
+                yield remark
             case Hopeless(why=why):
                 raise ConfigError(f"ray: {why}")
-        return None
 
-    def _withdraw(self, withdrawn: Withdrawn) -> Lost | None:
-        self._free = [slot for slot in self._free if slot.slot != withdrawn.slot]
-        for token, slot in self._busy.items():
-            if slot.slot == withdrawn.slot:
-                # Its node may be well, but Ray is about to give its GPUs to someone else.
-                self.stop(Stop(token=token, kill=True))
-                del self._busy[token]
-                return Lost(token, withdrawn.why)
-        return None
+    def _withdraw(self, withdrawn: Withdrawn) -> Iterator[Lost]:
+        self._free = [slot for slot in self._free if not withdrawn.covers(slot)]
+        for token in [token for token, slot in self._busy.items() if withdrawn.covers(slot)]:
+            # Its node may be well, but Ray is about to give its GPUs to someone else.
+            self.stop(Stop(token=token, kill=True))
+            del self._busy[token]
+            yield Lost(token, withdrawn.why)

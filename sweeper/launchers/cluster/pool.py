@@ -17,12 +17,13 @@ from sweeper.launchers.cluster import reservation
 from sweeper.launchers.cluster.dispatches import Commission, Dispatch, Offered, Relayed, Withdrawn
 from sweeper.launchers.cluster.roster import Member, Roster, members
 from sweeper.launchers.cluster.sizing import Shape, counted, slots_to_hold
-from sweeper.launchers.cluster.station import last_line
 from sweeper_workers.wire import Message
 
 _SURVEY_INTERVAL = 1.0
 _TIME_TO_PLACE = 10.0
 _TIME_TO_SCALE_UP = 15 * 60.0
+_TIME_TO_MISS_NODE = 0.25
+"""A node's actors are reported dead one by one."""
 _MAX_FALSE_STARTS = 3
 
 ray.cloudpickle.register_pickle_by_value(reservation)
@@ -95,7 +96,7 @@ class Pool:
         elif self._capacity():
             self._had_room = now
             if now - self._had_slot > _TIME_TO_PLACE:
-                self._say(f"waiting for {self._shape}; `ray status` shows what holds them")
+                self._say(f"still waiting for {self._shape}; `ray status` shows if they are taken")
         elif self._roomy():
             whys = (self._roster.unfit[node.id] for node in self._roomy())
             raise ConfigError("\n".join(["no node can run trials", *whys]))
@@ -137,12 +138,16 @@ class Pool:
         if not (station := await self._roster.admit(member, sweeper)):
             return
         seat = await station.seat(gpus, self._shape.gpus)
+        if station.serving.done():
+            return
         self._tell(Offered(node=node, slot=slot, seat=seat))
         holding = asyncio.ensure_future(held)
         await asyncio.wait([holding, station.serving], return_when=asyncio.FIRST_COMPLETED)
-        error = holding.exception() if holding.done() else None
+        await asyncio.wait([station.serving], timeout=_TIME_TO_MISS_NODE)
+        if not station.serving.done():
+            self._say(f"lost a slot on node {member.name}; its trial will go on")
+            self._tell(Withdrawn(node=node, slot=slot, why="its reservation was ended"))
         holding.cancel()
-        self._tell(Withdrawn(slot=slot, why=last_line(error) if error else station.last_words))
 
     def _say(self, text: str, *, warning: bool = True) -> None:
         self._tell(Relayed(news=Remark(f"ray: {text}", warning)))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import ray
 
 from sweeper.launchers.base import Remark
-from sweeper.launchers.cluster.dispatches import Commission, Dispatch, Relayed
+from sweeper.launchers.cluster.dispatches import Commission, Dispatch, Relayed, Withdrawn
 from sweeper.launchers.cluster.node import Posting
 from sweeper.launchers.cluster.reservation import installed_sweeper
 from sweeper.launchers.cluster.sharing import Landmarks
@@ -99,11 +99,12 @@ class Roster:
         station = self._stations.pop(node.id)
         if self._retiring:
             return
+        self._tell(Withdrawn(node=node.id, why=station.last_words))
         if station.complaint:
             self._leave_out(node, station.complaint)
         elif station.fit.done():
             self._have_served.add(node.id)
-            self._warn(f"lost node {node.name}; its trials will go on. {station.last_words}")
+            self._warn(f"lost node {node.name}, whose trials will go on: {station.last_words}")
         elif node.id not in self._have_served:
             self._false_starts[node.id] += 1
             if self._false_starts[node.id] >= _MAX_FALSE_STARTS:

@@ -53,7 +53,7 @@ class Station:
         except RayTaskError as error:
             self.complaint = f"cannot run Sweeper\n{error}"
         except RayError as error:
-            self.last_words = last_line(error)
+            self.last_words = _last_line(error)
         finally:
             passing.cancel()
             ray.kill(self._actor)
@@ -66,6 +66,6 @@ class Station:
         self.serving.cancel()  # An order may be lost, so what the node runs is no longer known.
 
 
-def last_line(error: BaseException) -> str:
+def _last_line(error: BaseException) -> str:
     """Ray says what happened after it has listed the actor's particulars."""
     return str(error).strip().rpartition("\n")[2].strip()
