@@ -5,5 +5,5 @@ direction: minimize
 n_trials: 16
 seed: 0
 sampler: {name: tpe, n_startup_trials: 8}
-pruner: {name: median, n_startup_trials: 4, n_warmup_steps: 1}
+pruner: {name: median, n_startup_trials: 8, n_warmup_steps: 1}
 env: {OMP_NUM_THREADS: 1}  # On a CPU, a model this small gains little from more threads.
