@@ -184,8 +184,8 @@ def test_our_own_python_starts_from_the_template(project, command):
     script = """
         import sys
 
-        print(f"loss={int('sortedcontainers' in sys.modules)}")
-        import sortedcontainers
+        print(f"loss={int('tqdm' in sys.modules)}")
+        import tqdm
         """
     project.write("train.py", script)
     project.write("installed", f"#!{sys.executable}\nimport train").chmod(0o755)
