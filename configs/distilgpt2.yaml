@@ -1,6 +1,7 @@
 # Fine-tunes distilgpt2 with the transformers Trainer, in fp16 if there is a GPU.
 # It needs `pip install transformers accelerate`, and downloads the model (350 MB) once.
 #   sweep start configs/distilgpt2.yaml
+# It is sized for a GPU. On a CPU, add `--n-trials 1 --set objective_args.steps=2`.
 objective: distilgpt2.py:objective
 objective_args:
   model_name: distilbert/distilgpt2

@@ -51,7 +51,8 @@ def _same(one: str | None, other: str | None) -> bool:
 def _find(name: str, path: Sequence[str]) -> ModuleSpec | None:
     """Unlike `importlib.util.find_spec`, it ignores what is loaded and imports no parent."""
     top, *inner = name.split(".")
-    others = (finder.find_spec(top, None) for finder in sys.meta_path if finder is not PathFinder)
+    finders = (f for f in sys.meta_path if f is not PathFinder and hasattr(f, "find_spec"))
+    others = (finder.find_spec(top, None) for finder in finders)
     spec = PathFinder.find_spec(top, list(path)) or next(filter(None, others), None)
     for part in inner:
         if not (spec and spec.submodule_search_locations):
