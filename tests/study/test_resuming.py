@@ -97,6 +97,7 @@ def test_a_resumed_grid_runs_the_points_that_are_left(project):
     assert outcomes(project) == ["complete"] * 6
 
 
+@pytest.mark.slow
 def test_retried_failures_take_their_place_in_the_budget(project):
     source = "def objective(trial): return 1 / (trial.number not in (1, 2))"
     before = project.run(source, n_trials=3, space=SPACE)
@@ -118,6 +119,7 @@ def test_a_broken_import_does_not_hinder_the_corrected_start(project):
     assert "Traceback" not in refused.stderr
 
 
+@pytest.mark.slow
 def test_a_script_that_is_run_again_goes_on(project):
     main = "from sweeper import Sweeper\nprint(len(Sweeper(objective, n_trials=3).run().trials))"
     project.write("tune.py", textwrap.dedent(HELD) + main)

@@ -63,6 +63,7 @@ def test_a_signal_interrupts_every_trial_and_says_how_to_go_on(project, name, to
     assert "sweep resume sweeps/demo" in sweep.output()
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_kills_at_once(project):
     project.config(UNRULY, n_trials=2, n_jobs=2, grace_period="1h")
     with holding(project, partial(project.start, preexec_fn=dispositions), 0, 1) as sweep:
