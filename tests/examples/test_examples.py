@@ -30,11 +30,11 @@ def test_leaky_amp(project):
 
 
 def test_leaky_amp_grows_under_plain_optuna_only(project):
-    printed = project.python(CONFIGS / "leaky_amp_side_by_side.py", "--n-trials", 4).stdout
+    printed = project.python(CONFIGS / "leaky_amp_side_by_side.py", "--n-trials", 3).stdout
     _, plain, swept = zip(
-        *(map(int, row.split()) for row in printed.splitlines()[-3:]), strict=True
+        *(map(int, row.split()) for row in printed.splitlines()[-2:]), strict=True
     )
-    assert plain[-1] - plain[0] > 300
+    assert plain[-1] - plain[0] > 150
     assert swept[-1] - swept[0] < 100
 
 

@@ -22,7 +22,7 @@ TRAINING = """
             self.layer, self.loss, self.fatal_epoch = torch.nn.Linear(1, 1), loss, fatal_epoch
 
         def training_step(self, batch):
-            if self.current_epoch == self.fatal_epoch and self.global_rank == 0:
+            if self.current_epoch == self.fatal_epoch:
                 os._exit(1)
             self.log("other", 7.0)
             return self.layer(batch).sum()
@@ -42,8 +42,8 @@ TRAINING = """
         trainer.fit(model, rows, rows, ckpt_path=checkpoint)
         return trainer.callback_metrics["val_loss"]
 
-    def objective(trial, **options):
-        model = Constant(trial.number, fatal_epoch=1 if trial.attempt == 1 else None)
+    def objective(trial, fatal_epoch=None, **options):
+        model = Constant(trial.number, fatal_epoch)
         trial.set_user_attr("resumed_from", trial.last_checkpoint and trial.last_checkpoint.stem)
         return fit(model, trial.dir, SweeperCallback("val_loss"), trial.last_checkpoint, **options)
 """
@@ -54,24 +54,43 @@ def training(package="lightning.pytorch"):
     return TRAINING.replace("PACKAGE", package)
 
 
-@pytest.mark.parametrize(("package", "ranks"), [("pytorch_lightning", 1), ("lightning.pytorch", 2)])
-def test_the_callback_reports_logs_prunes_and_marks_checkpoints(project, package, ranks):
+def test_the_callback_reports_logs_and_resumes_and_optunas_own_prunes(project):
+    pytest.importorskip("optuna_integration")
+    source = """
+    from optuna_integration import PyTorchLightningPruningCallback
+
+    def ours_then_optunas(trial):
+        if trial.number == 0:
+            return objective(trial, fatal_epoch=1 if trial.attempt == 1 else None)
+        return fit(Constant(1), trial.dir, PyTorchLightningPruningCallback(trial, "val_loss"))
+    """
     trials = project.run(
-        training(package),
-        objective_args={"devices": ranks},
-        ranks_per_trial=ranks,
+        training() + source,
+        objective="train.py:ours_then_optunas",
         n_trials=2,
         retries=1,
         pruner=PRUNER,
-        gpus="none",
     )
     assert [(t["outcome"], t["attempts"]) for t in trials] == [("complete", 2), ("pruned", 1)]
-    resumed, pruned = sweeper.load_study("sweeps/demo").trials
+    resumed, _ = sweeper.load_study("sweeps/demo").trials
     assert resumed.user_attrs["resumed_from"].startswith("epoch=0")
     assert resumed.intermediate_values == {0: 0, 1: 0, 2: 0}
-    assert pruned.intermediate_values == {0: 1}
-    lines = (project.path / "sweeps/demo/trials/0001/metrics.jsonl").read_text().splitlines()
+    lines = (project.path / "sweeps/demo/trials/0000/metrics.jsonl").read_text().splitlines()
     assert any(json.loads(line)["metrics"].get("other") == 7 for line in lines)
+
+
+def test_the_callback_prunes_every_rank_on_the_value_of_rank_0(project):
+    (trial,) = project.run(
+        training("pytorch_lightning"),
+        status=1,  # No trial completes.
+        objective_args={"devices": 2},
+        ranks_per_trial=2,
+        n_trials=1,
+        pruner={"name": "threshold", "lower": 0.5, "n_warmup_steps": 1},
+        gpus="none",
+    )
+    assert trial["outcome"] == "pruned"
+    assert sweeper.load_study("sweeps/demo").trials[0].intermediate_values == {0: 0, 1: 0}
 
 
 def test_the_callback_does_nothing_outside_a_sweep(project, recwarn):
@@ -79,21 +98,6 @@ def test_the_callback_does_nothing_outside_a_sweep(project, recwarn):
     exec(project.write("train.py", training()).read_text(), names)
     assert names["fit"](names["Constant"](1), project.path, names["SweeperCallback"]("typo")) == 1
     assert not [warning for warning in recwarn if "Sweeper" in str(warning.message)]
-
-
-def test_optunas_own_callback_prunes(project):
-    pytest.importorskip("optuna_integration")
-    source = """
-    from optuna_integration import PyTorchLightningPruningCallback
-
-    def objective(trial):
-        callback = PyTorchLightningPruningCallback(trial, "val_loss")
-        loss = fit(Constant(trial.number), trial.dir, callback)
-        callback.check_pruned()
-        return loss
-    """
-    trials = project.run(training() + source, n_trials=2, pruner=PRUNER)
-    assert [trial["outcome"] for trial in trials] == ["complete", "pruned"]
 
 
 def test_ddp_that_would_run_the_script_again_points_to_ranks_per_trial(project):

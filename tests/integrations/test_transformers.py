@@ -6,11 +6,13 @@ import sweeper
 
 pytestmark = pytest.mark.slow
 
-# The loss is the trial's number. Trial 0 dies once, after its first checkpoint.
+# The loss is the trial's number. Trial 0 dies once, after its first checkpoint. Trial 2 is left
+# to the Trainer's own pruning, as `hyperparameter_search` has it.
 TRAINING = """
     import os
     import torch
     from transformers import Trainer, TrainingArguments
+    from transformers.trainer_utils import HPSearchBackend
     from sweeper.integrations.transformers import SweeperCallback
 
     class Constant(torch.nn.Linear):
@@ -30,6 +32,12 @@ TRAINING = """
 
     def objective(trial):
         trainer = make_trainer(trial.dir, trial.number)
+        if trial.number == 2:
+            trainer.pop_callback(SweeperCallback)
+            trainer.hp_search_backend = HPSearchBackend.OPTUNA
+            trainer.hp_space = lambda trial: {}
+            trainer.compute_objective = lambda metrics: metrics["eval_loss"]
+            return trainer.train(trial=trial)
         def die(*_):
             if trainer.state.global_step == 3 and trial.attempt == 1:
                 os._exit(1)
@@ -46,14 +54,15 @@ def libraries():
     pytest.importorskip("accelerate")
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_the_callback_reports_logs_prunes_and_marks_checkpoints(project, ranks):
+@pytest.mark.parametrize(("ranks", "n_trials"), [(1, 3), (2, 2)])
+def test_the_callback_reports_logs_prunes_and_marks_checkpoints(project, ranks, n_trials):
     pruner = {"name": "threshold", "upper": 0.5}
-    trials = project.run(
-        TRAINING, n_trials=2, retries=1, pruner=pruner, ranks_per_trial=ranks, gpus="none"
+    first, *others = project.run(
+        TRAINING, n_trials=n_trials, retries=1, pruner=pruner, ranks_per_trial=ranks, gpus="none"
     )
-    assert [(t["outcome"], t["attempts"]) for t in trials] == [("complete", 2), ("pruned", 1)]
-    resumed, pruned = sweeper.load_study("sweeps/demo").trials
+    assert (first["outcome"], first["attempts"]) == ("complete", 2)
+    assert {trial["outcome"] for trial in others} == {"pruned"}
+    resumed, pruned, *_ = sweeper.load_study("sweeps/demo").trials
     assert resumed.user_attrs["resumed_from"] == "checkpoint-2"
     assert (resumed.intermediate_values, pruned.intermediate_values) == ({2: 0, 4: 0}, {2: 1})
     lines = (project.path / "sweeps/demo/trials/0001/metrics.jsonl").read_text().splitlines()
@@ -66,23 +75,3 @@ def test_the_callback_does_nothing_outside_a_sweep(project, recwarn):
     exec(project.write("train.py", TRAINING).read_text(), namespace)
     assert namespace["make_trainer"](project.path, 1).train().global_step == 4
     assert not [warning for warning in recwarn if "Sweeper" in str(warning.message)]
-
-
-def test_the_trainer_prunes_a_trial_that_it_is_given(project):
-    source = """
-    def given_the_trial(trial):
-        trainer = make_trainer(trial.dir, trial.number)
-        trainer.pop_callback(SweeperCallback)
-        trainer.hp_search_backend = HPSearchBackend.OPTUNA
-        trainer.hp_space = lambda trial: {"learning_rate": trial.suggest_float("lr", 0.1, 0.2)}
-        trainer.compute_objective = lambda metrics: metrics["eval_loss"]
-        trainer.train(trial=trial)
-        return trainer.objective
-    """
-    trials = project.run(
-        f"{TRAINING}\n    from transformers.trainer_utils import HPSearchBackend\n{source}",
-        objective="train.py:given_the_trial",
-        n_trials=2,
-        pruner={"name": "threshold", "upper": 0.5},
-    )
-    assert [trial["outcome"] for trial in trials] == ["complete", "pruned"]
