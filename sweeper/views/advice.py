@@ -33,7 +33,8 @@ def on_ranges(
             continue
         scale = math.log if space.log else float
         place = (scale(value) - scale(space.low)) / (scale(space.high) - scale(space.low))
-        if min(place, 1 - place) <= _EDGE:
+        # A range that starts at 0, as dropout's does, seldom can go lower.
+        if place >= 1 - _EDGE or (place <= _EDGE and space.low != 0):
             edge, way = ("lower", "lower") if place < 0.5 else ("upper", "higher")
             yield (
                 f"The best {one_line(name)}, {show_value(value)}, is at the {edge} edge of its "

@@ -14,6 +14,7 @@ HALVED = (Ladder(name="micro_batch", kind="micro_batch", options=(4, 2, 1), posi
         (FloatDistribution(1e-5, 1e-1, log=True), 1.2e-5, "lower"),
         (FloatDistribution(1e-5, 1e-1, log=True), 1e-3, None),
         (FloatDistribution(-1, 1), 0.97, "upper"),
+        (FloatDistribution(0, 0.5), 0.001, None),
         (FloatDistribution(1, 1), 1.0, None),
         (FloatDistribution(1e-5, 1e-1, log=True), 0.0, None),
         (IntDistribution(1, 4), 4, "upper"),
