@@ -29,6 +29,5 @@ def cluster(two_nodes, project, monkeypatch):
     for name, value in two_nodes.access.items():
         monkeypatch.setenv(name, value)
     yield two_nodes
-    for name in two_nodes.nodes.keys() - {"head", "worker"}:
-        two_nodes.remove(name)
+    two_nodes.remove(*two_nodes.nodes.keys() - {"head", "worker"})
     wait_until(lambda: not two_nodes.actors())

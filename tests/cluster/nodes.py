@@ -95,24 +95,29 @@ class Cluster:
             "node_ip_address": f"127.0.0.{next(self._numbers)}",
             "include_dashboard": False,
         }
-        request = [{NODE: node.label, **(env or {})}, options]
-        print(json.dumps(request), file=self._founder.stdin, flush=True)
-        self.address = self._founder.stdout.readline().strip()
-        assert self.address, "the node did not start"
+        self._ask("add", name, {NODE: node.label, **(env or {})}, options)
         return node
 
-    def remove(self, name):
-        self.nodes.pop(name).kill()
+    def remove(self, *names):
+        """Returns once Ray no longer counts them."""
+        for name in names:
+            self.nodes.pop(name).kill()
+        self._ask("forget", names)
 
     def actors(self):
         return [actor for node in self.nodes.values() for actor in node.actors()]
 
     def close(self):
         with self._founder:
-            for name in list(self.nodes):
-                self.remove(name)
+            for node in self.nodes.values():
+                node.kill()
             self._founder.kill()
         self._temporary.cleanup()
+
+    def _ask(self, *request):
+        print(json.dumps(request), file=self._founder.stdin, flush=True)
+        self.address = self._founder.stdout.readline().strip()
+        assert self.address, f"Ray could not do this: {request}"
 
 
 def _title(process):

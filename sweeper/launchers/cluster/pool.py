@@ -35,7 +35,8 @@ class Pool:
         self._needs = commission.needs
         self._tell = tell
         self._members = members()
-        self._shape = Shape.of(self._needs, (node.resources for node in self._members.values()))
+        alive = (node.resources for node in self._members.values() if node.alive)
+        self._shape = Shape.of(self._needs, alive)
         self._roster = Roster(commission, self._shape, tell)
         self._numbers = itertools.count()
         self._asked: dict[int, asyncio.Task[None]] = {}
