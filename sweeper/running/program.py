@@ -53,15 +53,8 @@ class Program:
 
     def job(self, opened: OpenStudy, endpoint: Endpoint) -> Job:
         settings, objective = self.settings, self.objective
-        sent: Reference | Command | Parcel
-        if isinstance(objective, Reference | Command):
-            sent, arguments = objective, settings.objective_args
-        else:
-            sent, arguments = Parcel(path=str(opened.folder.scratch / "objective.pickle")), {}
-            pack(objective, settings.objective_args, Path(sent.path))
         return Job(
-            objective=sent,
-            objective_args=arguments,
+            objective=self._sent(opened.folder.scratch / "objective.pickle"),
             endpoint=endpoint,
             cwd=str(opened.cwd),
             sys_path=self._sys_path(opened.cwd),
@@ -79,6 +72,16 @@ class Program:
             own_packages=own_packages(objective),
             clues=CLUES,
         )
+
+    def _sent(self, parcel: Path) -> Reference | Command | Parcel:
+        objective, arguments = self.objective, self.settings.objective_args
+        if not isinstance(objective, Reference | Command):
+            pack(objective, arguments, parcel)
+            return Parcel(path=str(parcel))
+        if not arguments:
+            return objective
+        pack(None, arguments, parcel)
+        return objective.model_copy(update={"arguments": str(parcel)})
 
     def _sys_path(self, cwd: Path) -> tuple[str, ...]:
         objective = self.objective

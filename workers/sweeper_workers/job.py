@@ -13,6 +13,8 @@ class Reference(Message):
     module: str
     attribute: str
     file: str | None = None
+    arguments: str | None = None
+    """The parcel that holds its `objective_args`, if it has any."""
 
 
 class Parcel(Message):
@@ -74,7 +76,6 @@ class Endpoint(Message):
 
 class Job(Message):
     objective: Reference | Parcel | Command
-    objective_args: dict[str, Any] = {}
     endpoint: Endpoint
     cwd: str
     sys_path: tuple[str, ...]

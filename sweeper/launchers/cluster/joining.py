@@ -15,8 +15,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import sweeper
-import sweeper_workers
 from sweeper.errors import ConfigError
 from sweeper.launchers.cluster.dispatches import Hopeless, Join, Joined
 from sweeper_workers.orders import Retire
@@ -67,7 +65,8 @@ class DriverProcess:
             self._log.close()
 
     def _start(self) -> None:
-        roots = [str(Path(package.__path__[0]).parent) for package in (sweeper, sweeper_workers)]
+        packages = (sys.modules[name] for name in ("sweeper", "sweeper_workers"))
+        roots = [str(Path(package.__path__[0]).parent) for package in packages]
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(

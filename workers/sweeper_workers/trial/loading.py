@@ -28,12 +28,12 @@ class Loaded:
     """The objective's globals."""
 
 
-def load(objective: Reference | Parcel, arguments: dict[str, Any]) -> Loaded:
+def load(objective: Reference | Parcel) -> Loaded:
     if isinstance(objective, Parcel):
-        function, packed_arguments = _adopt_script(objective.path)
-        arguments = arguments | packed_arguments
+        function, arguments = _adopt_script(objective.path)
     else:
         function = _resolve(objective)
+        _, arguments = unpack(objective.arguments) if objective.arguments else (None, {})
     if not callable(function):
         raise TypeError(f"the objective must be a function, not {type(function).__name__}")
     return Loaded(functools.partial(function, **arguments), globals_of(function))

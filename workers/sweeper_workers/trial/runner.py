@@ -105,7 +105,7 @@ class Runner:
             script.check(job.objective.arguments)
             host = script.Host(self._watch, self._log, job.debug, self._lend_voice, self._leave)
             return CommandRun(job.objective, self._begin(), host, job.limits.grace).run()
-        self._loaded = loading.load(job.objective, job.objective_args)
+        self._loaded = loading.load(job.objective)
         # Only now, for it imports NumPy, and the user's module may first set its environment.
         from sweeper_workers.trial.trial import current_trial
 
