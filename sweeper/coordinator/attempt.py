@@ -57,6 +57,10 @@ class Attempt:
         gpu = max((result.peak_gpu_memory or 0 for result in self.results), default=0)
         return record.but(peak_host_memory=host, peak_gpu_memory=gpu or None)
 
+    def went_well(self, news: Ended | Lost) -> bool:
+        delivered = self.result and not self.result.failure
+        return bool(delivered) and isinstance(news, Ended) and not news.stop
+
     def heard_stop_signal(self, ended: Ended) -> bool:
         """From someone other than its keeper."""
         died_of_one = not self.results and any(-s in signals.STOPS for s in ended.statuses)

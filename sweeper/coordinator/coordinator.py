@@ -28,6 +28,7 @@ from sweeper_workers.job import Job
 from sweeper_workers.messages import TOKEN_SIZE, Ready, Refusal, Result
 from sweeper_workers.orders import Ended, Start, Stop, Usage
 
+_LOOK_INTERVAL = 0.5
 _TIME_TO_HEAR = 2.0
 """A scheduler signals every process of a job, and a trial may hear it this long before we do."""
 
@@ -57,6 +58,7 @@ class Coordinator:
         self._attempts: dict[str, Attempt] = {}
         self._held: deque[tuple[float, Attempt, Ended]] = deque()
         self._reruns: deque[OpenTrial] = deque()
+        self._next_look = 0.0
 
     @property
     def is_done(self) -> bool:
@@ -73,7 +75,9 @@ class Coordinator:
         try:
             while self._held and (self._held[0][0] <= now or self.winding.signal):
                 self._conclude(*self._held.popleft()[1:])
-            self.winding.look(now)
+            if self.launcher.has_room() or now >= self._next_look:
+                self._next_look = now + _LOOK_INTERVAL
+                self.winding.look(now)
             while self.launcher.has_room() and self._has_work():
                 self._start()
         except BaseException as error:
@@ -87,6 +91,8 @@ class Coordinator:
                 if isinstance(event, Ended) and self._may_be_early(attempt, event):
                     self._held.append((now + _TIME_TO_HEAR, attempt, event))
                 else:
+                    if attempt.went_well(event):  # The next can load while this one is stored.
+                        self.advance(now)
                     self._conclude(attempt, event)
             case Usage() if (attempt := self._attempts.get(event.token)) and attempt.trial:
                 self.show(events.MemoryUsed(attempt.trial.number, event.memory))

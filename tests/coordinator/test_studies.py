@@ -40,6 +40,9 @@ def slow(trial):
     time.sleep(0.2)
     return 0
 
+def given(trial, weights):
+    return weights[0, 1]
+
 def broken(trial):
     raise KeyError("typo")
 """
@@ -159,6 +162,10 @@ def test_an_exception_in_a_callback_reaches_the_caller_and_loses_nothing(sweep, 
     assert project.status()["state"] == "interrupted"
     assert "complete" in [trial["outcome"] for trial in project.trials()]
     assert len(sweep("slow", name="demo", n_trials=4).get_trials(states=[TrialState.COMPLETE])) == 4
+
+
+def test_a_named_objectives_arguments_arrive_as_they_were_given(sweep):
+    assert sweep("given", objective_args={"weights": {(0, 1): 7}}, n_trials=1).best_value == 7
 
 
 def test_no_trial_starts_once_the_target_is_met(sweep):

@@ -13,7 +13,7 @@ def test_the_trial_does_all_that_optunas_does(project, start_method):
         import optuna, pytest, sweeper
 
         def objective(trial, fixed):
-            assert fixed == {1: "one", "two": [2]}
+            assert fixed == {"two": [2]}
             assert isinstance(trial, sweeper.Trial) and isinstance(trial, optuna.trial.BaseTrial)
             assert sweeper.current_trial() is trial
             assert not {name for name in dir(optuna.Trial) if name[0] != "_"} - set(dir(trial))
@@ -53,7 +53,7 @@ def test_the_trial_does_all_that_optunas_does(project, start_method):
         "demo.yaml",
         f"""
         objective: train.py:objective
-        objective_args: {{fixed: {{1: one, two: [2]}}}}
+        objective_args: {{fixed: {{two: [2]}}}}
         direction: maximize
         env: {{GIVEN: "yes"}}
         space: {{size: [1, 2]}}

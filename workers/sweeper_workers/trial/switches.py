@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import random
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from sweeper_workers.job import Switches
@@ -84,7 +86,8 @@ def _read_torch(torch: Any, cores: int) -> dict[str, Any]:
 
 
 def _apply_torch(torch: Any, values: dict[str, Any], seed: int, gpu_share: float | None) -> None:
-    torch.manual_seed(seed)
+    with _without_stacks():
+        torch.manual_seed(seed)
     if gpu_share:
         # Setting it now would start CUDA, before the objective has had its say on how.
         torch.cuda._lazy_call(lambda: _hold_to_share(torch.cuda, gpu_share))
@@ -100,6 +103,19 @@ def _apply_torch(torch: Any, values: dict[str, Any], seed: int, gpu_share: float
     for path, value in values["flags"].items():
         if getattr(*_locate(torch, path)) != value:
             setattr(*_locate(torch, path), value)
+
+
+@contextlib.contextmanager
+def _without_stacks() -> Iterator[None]:
+    """For each kind of device, seeding formats the stack, which takes far longer than it does."""
+    had = vars(sys).get("tracebacklimit")
+    sys.tracebacklimit = 0
+    try:
+        yield
+    finally:
+        del sys.tracebacklimit
+        if had is not None:
+            sys.tracebacklimit = had
 
 
 def _hold_to_share(cuda: Any, share: float) -> None:
