@@ -56,6 +56,7 @@ class Ledger:
         self.settings = settings
         self._for_sampling = steering.for_sampling(self.study)
         self._grid = grid_of(settings, self.study)
+        self._queue = internals.Queue(self.study)
         self._open = 0
         self._on_target = False
         self._take_stock()
@@ -105,7 +106,7 @@ class Ledger:
             fixed = failed.system_attrs.get(internals.FIXED_PARAMS, {}) | failed.params
             trial_id: int | None = internals.create_trial(self.study, record, fixed)
             self.tally = replace(self.tally, spent=self.tally.spent - 1)
-        elif (trial_id := internals.claim_waiting(self.study, record)) is None:
+        elif (trial_id := self._queue.claim(record)) is None:
             point = self._grid.take() if self._grid else None
             if point or not self._grid:
                 trial_id = internals.create_trial(self.study, record, point)

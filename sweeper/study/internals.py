@@ -47,14 +47,28 @@ def create_trial(study: optuna.Study, record: Record, fixed: Mapping[str, Any] |
     return study._storage.create_new_trial(study._study_id, template)
 
 
-def claim_waiting(study: optuna.Study, record: Record) -> int | None:
-    """Take the first enqueued trial that no other folder is quicker to take. Returns its id."""
-    for trial in study.get_trials(deepcopy=False, states=(TrialState.WAITING,)):
-        with contextlib.suppress(UpdateFinishedTrialError):
-            study._storage.set_trial_system_attr(trial._trial_id, RECORD_KEY, record.to_stored())
-            if study._storage.set_trial_state_values(trial._trial_id, TrialState.RUNNING):
-                return trial._trial_id
-    return None
+class Queue:
+    """The enqueued trials. Unlike `ask`, it does not look at every trial to find the next."""
+
+    def __init__(self, study: optuna.Study) -> None:
+        self._storage, self._study_id = study._storage, study._study_id
+        trials = study.get_trials(deepcopy=False)
+        self._next = next((t.number for t in trials if t.state is TrialState.WAITING), len(trials))
+
+    def claim(self, record: Record) -> int | None:
+        """Take the first that no other folder is quicker to take. Returns its id."""
+        storage = self._storage
+        while True:
+            try:
+                found = storage.get_trial_id_from_study_id_trial_number(self._study_id, self._next)
+            except KeyError:
+                return None
+            self._next += 1
+            if storage.get_trial(found).state is TrialState.WAITING:
+                with contextlib.suppress(UpdateFinishedTrialError):
+                    storage.set_trial_system_attr(found, RECORD_KEY, record.to_stored())
+                    if storage.set_trial_state_values(found, TrialState.RUNNING):
+                        return found
 
 
 def take_up(study: optuna.Study, trial_id: int) -> optuna.Trial:
