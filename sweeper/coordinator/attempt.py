@@ -40,6 +40,7 @@ class Attempt:
     cut_short: bool = False
     """It was told to stop before it had a result, so what it returns does not count."""
     _metrics: int | None = None
+    _most_memory: int = 0
 
     @property
     def result(self) -> Result | None:
@@ -53,9 +54,9 @@ class Attempt:
             self.pruning.conclude(result.pruned)
 
     def with_peaks(self, record: Record, news: Ended | Lost) -> Record:
-        host = news.peak_memory if isinstance(news, Ended) else None
+        host = max((news.peak_memory or 0) if isinstance(news, Ended) else 0, self._most_memory)
         gpu = max((result.peak_gpu_memory or 0 for result in self.results), default=0)
-        return record.but(peak_host_memory=host, peak_gpu_memory=gpu or None)
+        return record.but(peak_host_memory=host or None, peak_gpu_memory=gpu or None)
 
     def went_well(self, news: Ended | Lost) -> bool:
         delivered = self.result and not self.result.failure
@@ -77,6 +78,7 @@ class Attempt:
 
     def write(self, measurement: Measurement) -> None:
         assert self.trial
+        self._most_memory = max(self._most_memory, measurement.host_memory or 0)
         line = measurement.to_line()
         if self._metrics is None:
             self.trial.folder.path.mkdir(parents=True, exist_ok=True)  # Trials remove things.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import warnings
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,9 @@ from optuna.trial import FrozenTrial, TrialState
 from sweeper.study.record import RECORD_KEY, Record
 
 FIXED_PARAMS = "fixed_params"
+
+# Optuna warns of a list or a mapping among the choices each time that it reads one from a storage.
+warnings.filterwarnings("ignore", "Choices for a categorical .* of type (list|dict)")
 
 Lens = Callable[[list[FrozenTrial]], list[FrozenTrial]]
 

@@ -127,7 +127,7 @@ def open_study(
 def scratch_study(settings: Settings, folder: StudyFolder, cwd: Path) -> OpenStudy:
     """For `sweep try`: nothing is locked or stored."""
     name = settings.name or folder.path.name
-    with _quietly():
+    with quietly():
         study = optuna.create_study(
             study_name=name,
             directions=settings.direction,
@@ -181,7 +181,7 @@ def _create_or_join(
             storage.delete_study(storage.get_study_id_from_name(now.study_name))
     directions = [StudyDirection[direction.upper()] for direction in settings.direction]
     for name in places.numbered(now.study_name) if anew else [now.study_name]:
-        with suppress(DuplicatedStudyError), _quietly():
+        with suppress(DuplicatedStudyError), quietly():
             storage.create_new_study(directions, name)
             return now.but(study_name=name, joined=False)
     return now.but(joined=shared and not made_here)
@@ -200,7 +200,7 @@ def _build(storage: BaseStorage, settings: Settings, manifest: Manifest) -> optu
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(max(verbosity, optuna.logging.WARNING))
     try:

@@ -83,3 +83,16 @@ sweeper.Sweeper.from_config("demo.yaml").run()
 assert not {"torch", "train", "ray"} & sys.modules.keys()
 """
     project.python("-c", code)
+
+
+def test_lists_and_mappings_as_choices_draw_no_warning_and_get_their_report(project):
+    source = """
+        def objective(trial):
+            ballast = b"x" * 50_000_000
+            trial.report(0, 0)
+            return len(str(trial.params["shape"])) + trial.suggest_float("x", 0, 1)
+    """
+    trials = project.run(source, space={"shape": [[1, 2], {"a": 1}, None]}, n_trials=13, seed=0)
+    assert "warning" not in project.last.stderr.lower()
+    assert (project.path / "sweeps/demo/report.html").exists()
+    assert all(trial["peak_host_memory"] > 45e6 for trial in trials)

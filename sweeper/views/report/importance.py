@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import optuna
-from optuna.trial import FrozenTrial
+from optuna.distributions import CategoricalDistribution
+from optuna.trial import FrozenTrial, TrialState
 
+from sweeper.study.opening import quietly
 from sweeper.study.snapshot import StudySnapshot
 
 FEWEST_RESULTS = 4
@@ -36,9 +39,31 @@ def _importance(study: StudySnapshot, objective: int) -> dict[str, float]:
         from optuna.importance import get_param_importances
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        weights = get_param_importances(study.study, target=loss, normalize=False)
+        weights = get_param_importances(_hashable(study.study), target=loss, normalize=False)
     total = sum(weights.values())
     return {name: weight / total for name, weight in weights.items()} if total > 0 else {}
+
+
+def _hashable(study: optuna.Study) -> optuna.Study:
+    """The evaluator hashes choices, so where some are lists or mappings it is given indices."""
+    trials = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))
+    awkward = {
+        name: space
+        for trial in trials
+        for name, space in trial.distributions.items()
+        if isinstance(space, CategoricalDistribution)
+        and any(isinstance(choice, list | dict) for choice in space.choices)
+    }
+    if not awkward:
+        return study
+    with quietly():
+        indexed = optuna.create_study(directions=study.directions)
+    for trial in copy.deepcopy(trials):
+        for name in awkward.keys() & trial.params.keys():
+            trial.params[name] = int(awkward[name].to_internal_repr(trial.params[name]))
+            trial.distributions[name] = CategoricalDistribution(range(len(awkward[name].choices)))
+        indexed.add_trial(trial)
+    return indexed
 
 
 @contextmanager
