@@ -33,6 +33,8 @@ def tap(wandb: Any) -> None:
         if options.get("mode") != "disabled":
             options["mode"] = "offline"
             _send("start", {})
+        elif not _is_further_rank():
+            print("wandb.init has mode=disabled, so nothing that it logs counts", file=sys.stderr)
         return real_init(*args, **options)
 
     @functools.wraps(real_log)
