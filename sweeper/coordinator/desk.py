@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from optuna.distributions import CategoricalDistribution, json_to_distribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution, json_to_distribution
 from optuna.pruners import NopPruner
 
 from sweeper.coordinator.attempt import Attempt
@@ -19,6 +19,7 @@ from sweeper.coordinator.ledger import Ledger, OpenTrial
 from sweeper.errors import SweeperError
 from sweeper.resources.ladders import is_same_ladder
 from sweeper.study import internals
+from sweeper.study.changes import changed_distributions
 from sweeper.study.metrics import REPORTED, Measurement, read_measurements
 from sweeper.study.record import Ladder
 from sweeper.views import events
@@ -94,7 +95,11 @@ class Desk:
     def _suggest(self, attempt: Attempt, trial: OpenTrial, request: messages.Suggest) -> Any:
         distribution = json_to_distribution(request.distribution)
         is_new = request.name not in trial.so_far.params
-        value = internals.suggest(trial.live, request.name, distribution)
+        try:
+            value = internals.suggest(trial.live, request.name, distribution)
+        except ValueError:
+            self._refuse_change(request.name, distribution)
+            raise
         if is_new:
             self._show(events.ParamsDrawn(trial.number, trial.params))
             if trial.record.attempts == 1 and (
@@ -104,6 +109,15 @@ class Desk:
         if isinstance(distribution, CategoricalDistribution):
             return int(distribution.to_internal_repr(value))
         return value if isinstance(value, int) else float(value)
+
+    def _refuse_change(self, name: str, distribution: BaseDistribution) -> None:
+        """Optuna's own error names neither the parameter nor the way out."""
+        drawn = (trial.distributions for trial in self._study.get_trials(deepcopy=False))
+        for change in changed_distributions(drawn, {name: distribution}):
+            raise ValueError(
+                f"{change}; a study cannot hold that, so undo it, rename the parameter, or start a"
+                " fresh study"
+            )
 
     def _should_prune(self, attempt: Attempt, trial: OpenTrial) -> bool:
         if attempt.pruning.is_catching_up or isinstance(self._study.pruner, NopPruner):

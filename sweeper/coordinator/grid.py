@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import optuna
@@ -14,15 +14,22 @@ from optuna.samplers import GridSampler
 from sweeper.config.settings import Settings
 from sweeper.study import internals
 
+_MOST_COUNTED = 100_000
+
 
 class Grid:
     def __init__(
-        self, study: optuna.Study, names: Sequence[str], points: Iterable[Sequence[Any]], size: int
+        self,
+        study: optuna.Study,
+        names: Sequence[str],
+        points: Callable[[], Iterable[Sequence[Any]]],
+        size: int,
     ) -> None:
-        self.size = size
+        self._size = size
+        self._all_points = points
         self._study = study
         self._names = names
-        self._points = iter(points)
+        self._points = iter(points())
         self._next: list[Sequence[Any]] = []
         self._taken: set[str] = set()
         self._trials_seen = 0
@@ -40,6 +47,13 @@ class Grid:
         self._next += itertools.islice(filter(self._is_free, self._points), missing)
         return min(at_most, len(self._next))
 
+    def count_left(self) -> int:
+        """For display. In a vast grid it is an estimate."""
+        self.left(0)
+        if self._size > _MOST_COUNTED:
+            return self._size - len(self._taken)
+        return sum(map(self._is_free, self._all_points()))
+
     def take(self) -> dict[str, Any] | None:
         return dict(zip(self._names, self._next.pop(0), strict=True)) if self.left(1) else None
 
@@ -50,11 +64,11 @@ class Grid:
 def grid_of(settings: Settings, study: optuna.Study) -> Grid | None:
     if isinstance(study.sampler, GridSampler):
         names, points = internals.grid_of(study.sampler)
-        return Grid(study, names, points, len(points))
+        return Grid(study, names, lambda: points, len(points))
     if not settings.is_grid:
         return None
     axes = [dimension.points() or () for dimension in settings.space.values()]
-    return Grid(study, list(settings.space), _product(axes), math.prod(map(len, axes)))
+    return Grid(study, list(settings.space), lambda: _product(axes), math.prod(map(len, axes)))
 
 
 def _product(axes: Sequence[Sequence[Any]]) -> Iterator[tuple[Any, ...]]:

@@ -65,14 +65,15 @@ class Ledger:
         self.tally = Tally(snapshot.spent, any(trial.values for trial in snapshot.trials))
         for trial in snapshot.trials:
             self._check_target(trial)
-        self._failed = deque(_not_yet_replaced(snapshot) if retry_failed else ())
+        failed = snapshot.retriable if retry_failed else ()
+        self._failed = deque(t for t in self.study.get_trials(deepcopy=False) if t.number in failed)
         self._enqueue_once()
 
     def snapshot(self, state: State) -> StudySnapshot:
         snapshot = self._opened.snapshot(state)
         if self._grid and snapshot.n_trials is None:
-            left = self._grid.size - sum(not trial.folder for trial in snapshot.trials)
-            return replace(snapshot, n_trials=max(left, snapshot.spent))
+            total = snapshot.spent + self._open + self._grid.count_left()
+            return replace(snapshot, n_trials=total)
         return snapshot
 
     def wants(self, count: int) -> bool:
@@ -199,12 +200,6 @@ class Ledger:
     def _check_target(self, trial: TrialSnapshot) -> None:
         if trial.values and trial.feasible:
             self._on_target |= meets(self.settings.target, trial.values[0], self.directions[0])
-
-
-def _not_yet_replaced(snapshot: StudySnapshot) -> list[FrozenTrial]:
-    own = [trial for trial in snapshot.trials if trial.folder]
-    failed = {t.number for t in own if t.outcome.is_fault} - {t.record.replaces for t in own}
-    return [trial for trial in snapshot.study.get_trials(deepcopy=False) if trial.number in failed]
 
 
 def _spelled(params: object) -> str:

@@ -37,6 +37,11 @@ def globals_warning(objective: Any, carried: Sequence[str]) -> str | None:
             f"the objective assigns the {_listed('nonlocal', lost)}, {_LOST}. Use `global`"
             f" instead, and pass carry_globals={json.dumps([*carried, *lost])}"
         )
+    if code and code.co_varnames[:1] == ("self",) and (lost := reach.own_attributes_assigned(code)):
+        return (
+            f"the objective assigns its {_listed('attribute', lost)}, {_LOST}. To keep a model,"
+            " save it under trial.dir; to keep plain data, use `global` and carry_globals"
+        )
     return None
 
 

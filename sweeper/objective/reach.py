@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from types import CodeType, FunctionType, MethodType
@@ -36,6 +37,17 @@ def globals_assigned(code: CodeType) -> list[str]:
 
 def nonlocals_assigned(code: CodeType) -> list[str]:
     return [name for name in _operands(code, "STORE_DEREF") if name in code.co_freevars]
+
+
+def own_attributes_assigned(code: CodeType) -> list[str]:
+    """What a method stores on its `self`."""
+    own, names = code.co_varnames[:1], []
+    for load, store in itertools.pairwise(dis.get_instructions(code)):
+        # From Python 3.13, one instruction may load two variables.
+        loaded = load.argval[-1:] if isinstance(load.argval, tuple) else (load.argval,)
+        if store.opname == "STORE_ATTR" and load.opname != "LOAD_ATTR" and loaded == own:
+            names.append(store.argval)
+    return list(dict.fromkeys(names))
 
 
 def names_in_queries(code: CodeType) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -14,18 +13,17 @@ from sweeper.coordinator.audience import Audience
 from sweeper.coordinator.carrying import Carrier
 from sweeper.coordinator.ledger import Ledger
 from sweeper.coordinator.registrar import Callback, Registrar
-from sweeper.coordinator.winding import Winding
 from sweeper.errors import ConfigError, StorageError, SweepFailed
-from sweeper.objective.globals import CarriedGlobals, globals_warning
+from sweeper.objective.globals import CarriedGlobals
+from sweeper.running import remarks
 from sweeper.running.assembly import Assembly, make_launcher
 from sweeper.running.program import Program
 from sweeper.study import internals
-from sweeper.study.layout import StudyFolder, shown
+from sweeper.study.layout import StudyFolder
 from sweeper.study.opening import OpenStudy, open_study
-from sweeper.study.snapshot import State, StudySnapshot
+from sweeper.study.snapshot import State
 from sweeper.views import events
 from sweeper.views.exports import ExportsView
-from sweeper.views.failures import group_failures
 from sweeper.views.progress import progress_view
 from sweeper.views.report import ReportView
 from sweeper.views.retention import RetentionView
@@ -71,35 +69,40 @@ def run_sweep(program: Program, options: Options) -> optuna.Study:
         ledger = Ledger(opened, program.settings, retry_failed=options.retry_failed)
         carrier = Carrier(carried, opened) if carried else None
         registrar = Registrar(ledger, audience.show, options.callbacks, carrier)
-        audience.show(events.SweepBegan(ledger.snapshot("running")))
-        _say_first(program, options, opened, ledger, audience)
+        audience.show(events.SweepBegan(began := ledger.snapshot("running")))
+        for notice in (
+            *map(events.Notice, opened.warnings),
+            *remarks.at_the_start(
+                program, began, options.carry_globals, work_left=ledger.has_work_left
+            ),
+        ):
+            audience.show(notice)
 
         winding = Assembly(program, opened, ledger, registrar, launcher, audience).run()
 
+        way_on = remarks.way_on(program, opened)
         if winding.storage_is_lost:
-            raise StorageError(f"{winding.error}\nOnce that is mended, {_way_on(program, opened)}")
+            raise StorageError(f"{winding.error}\nOnce that is mended, {way_on}")
         state = winding.state(work_left=ledger.has_work_left)
         if state == "finished" and not ledger.tally.has_success:
             state = "failed"
         ended = ledger.snapshot(state)
         if state in ("interrupted", "stopped") and ended.trials:
-            audience.show(events.Notice(f"To go on, {_way_on(program, opened)}", False))
+            audience.show(events.Notice(f"To go on, {way_on}", False))
         if ended.trials:
             audience.show(events.SweepEnded(ended))
     winding.raise_if_cut_short()
     if state == "failed":
-        raise SweepFailed(_why_failed(winding, ended), opened.study)
+        raise SweepFailed(remarks.why_failed(program, ended, winding.gave_up), opened.study)
     return opened.study
 
 
 def _carried_globals(program: Program, names: Sequence[str]) -> CarriedGlobals | None:
     if not names:
         return None
-    if program.function is None:
-        raise ConfigError("carry_globals: pass the objective itself to `Sweeper`, not its name")
     if program.settings.n_jobs != 1:
         raise ConfigError("carry_globals: needs `n_jobs` of 1, as each trial sees the one before")
-    return CarriedGlobals(program.function, names)
+    return CarriedGlobals(program.objective, names)
 
 
 def _audience(settings: Settings) -> Audience:
@@ -109,34 +112,3 @@ def _audience(settings: Settings) -> Audience:
     audience.views += [ExportsView(), ReportView(), *tracker_views(settings.track, audience.warn)]
     audience.views.append(SummaryView())  # Last, for it lists the files that the others wrote.
     return audience
-
-
-def _say_first(
-    program: Program, options: Options, opened: OpenStudy, ledger: Ledger, audience: Audience
-) -> None:
-    if ledger.has_work_left:
-        about_globals = globals_warning(program.objective, options.carry_globals)
-        warnings = [*opened.warnings, *program.settings.warnings(), about_globals]
-    else:
-        warnings = [*opened.warnings]
-        more = "raise `n_trials` to go on, or start anew with " + (
-            "run(fresh=True)" if program.in_python else "--fresh"
-        )
-        audience.show(events.Notice(f"{opened.name} is already finished: {more}", False))
-    for warning in filter(None, warnings):
-        audience.warn(warning)
-
-
-def _way_on(program: Program, opened: OpenStudy) -> str:
-    if program.in_python:
-        return "run the same script again"
-    return f"run: sweep resume {shlex.quote(shown(opened.folder.path))}"
-
-
-def _why_failed(winding: Winding, study: StudySnapshot) -> str:
-    why = winding.gave_up or "no trial completed"
-    for group in group_failures(study.trials)[:1]:
-        record = group.example.record
-        why += f"; {len(group.trials)} ended as {group.outcome}: {record.reason}"
-        why += f"\n{record.traceback.rstrip()}" if record.traceback else ""
-    return why

@@ -80,7 +80,8 @@ def try_trial(program: Program, request: Request) -> tuple[TrialSnapshot, optuna
             ).run()
         winding.raise_if_cut_short()
         tried = ledger.describe(opened.study.get_trials(deepcopy=False)[number])
-        for name in sorted(request.params.keys() - tried.params.keys()):
+        unused = () if tried.outcome.is_failure else request.params.keys() - tried.params.keys()
+        for name in sorted(unused):
             audience.warn(f"the trial never drew `{name}`; {suggestion(name, tried.params)}")
     return tried, opened.study
 

@@ -23,15 +23,31 @@ def changed_directions(old: Sequence[str], new: Sequence[str]) -> Iterator[str]:
 def changed_dimensions(
     drawn: Iterable[Mapping[str, BaseDistribution]], space: Mapping[str, Dimension]
 ) -> Iterator[str]:
+    wanted = {name: dimension.distribution for name, dimension in space.items()}
+    for name, first in _conflicts(drawn, wanted):
+        yield _change(f"space.{name}", _spelled(first), plain(space[name]))
+
+
+def changed_distributions(
+    drawn: Iterable[Mapping[str, BaseDistribution]], wanted: Mapping[str, BaseDistribution]
+) -> Iterator[str]:
+    """The same for what an objective suggests."""
+    for name, first in _conflicts(drawn, wanted):
+        yield _change(name, _spelled(first), _spelled(wanted[name]))
+
+
+def _conflicts(
+    drawn: Iterable[Mapping[str, BaseDistribution]], wanted: Mapping[str, BaseDistribution]
+) -> Iterator[tuple[str, BaseDistribution]]:
     """Optuna holds each parameter to the kind, scale and choices that it was first drawn with."""
     first: dict[str, BaseDistribution] = {}
     for distributions in drawn:
         first = {**distributions, **first}
-    for name in filter(first.__contains__, space):
+    for name in filter(first.__contains__, wanted):
         try:
-            check_distribution_compatibility(first[name], space[name].distribution)
+            check_distribution_compatibility(first[name], wanted[name])
         except ValueError:
-            yield _change(f"space.{name}", _spelled(first[name]), plain(space[name]))
+            yield name, first[name]
 
 
 def changed_programs(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:

@@ -59,6 +59,12 @@ class StudySnapshot:
     """Keyed as in a config, with durations in seconds and sizes in bytes."""
     study: optuna.Study
 
+    @property
+    def retriable(self) -> set[int]:
+        """The numbers of this folder's FAIL trials that no other has taken the place of."""
+        own = [trial for trial in self.trials if trial.folder]
+        return {t.number for t in own if t.outcome.is_fault} - {t.record.replaces for t in own}
+
 
 def snapshot_trial(
     trial: FrozenTrial, folder: StudyFolder, owner: str, *, owner_alive: bool = True

@@ -96,3 +96,11 @@ def test_lists_and_mappings_as_choices_draw_no_warning_and_get_their_report(proj
     assert "warning" not in project.last.stderr.lower()
     assert (project.path / "sweeps/demo/report.html").exists()
     assert all(trial["peak_host_memory"] > 45e6 for trial in trials)
+
+
+def test_choices_changed_in_the_objective_are_explained_with_the_way_back(project):
+    source = "def objective(trial): return trial.suggest_categorical('b', {})"
+    project.run(source.format([16, 32]), n_trials=1)
+    project.run(source.format([16, 32, 64]), n_trials=3, max_failures=1, status=1)
+    assert "b: was [16, 32], is now [16, 32, 64]" in project.trials()[1]["reason"]
+    assert "`--retry-failed` runs the 1 failed trial again" in project.last.stderr

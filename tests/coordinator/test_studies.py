@@ -53,7 +53,7 @@ def sweep(project):
     project.write("train.py", SOURCE)
 
     def sweep(objective, **settings):
-        return Sweeper(f"train.py:{objective}", quiet=True, **settings).run()
+        return Sweeper(f"train.py:{objective}", **{"quiet": True, **settings}).run()
 
     return sweep
 
@@ -132,6 +132,12 @@ def test_a_grid_runs_each_point_once_in_parallel_and_over_two_runs(sweep, as_obj
     points = [(params["a"], params["b"]) for params in params_of(sweep("declared", **settings))]
     assert points[0] == (2, 30)
     assert sorted(points) == list(itertools.product(*space.values()))
+
+
+def test_a_changed_grid_counts_the_points_that_are_left(sweep, capsys):
+    sweep("declared", name="grid", sampler="grid", space={"a": {"low": 1, "high": 3}})
+    sweep("declared", name="grid", sampler="grid", space={"a": {"low": 3, "high": 4}}, quiet=False)
+    assert "grid: 4 trials in sweeps/grid, 3 done" in capsys.readouterr().err
 
 
 def test_enqueued_parameters_run_first_and_only_once(sweep):

@@ -123,3 +123,13 @@ def test_carried_globals_reach_trials_and_callbacks_and_are_restored(project):
     assert first.stdout.splitlines()[:2] == ["0 [0]", "1 [0, 1]"]
     assert "carry_globals" not in first.stderr
     assert "2 [0, 1, 2]" in project.python("train.py", 3).stdout
+
+
+def test_an_object_that_keeps_score_on_itself_is_warned_of_too():
+    class Objective:
+        def __call__(self, trial):
+            model = trial
+            model.trained = True
+            self.best = model
+
+    assert "its attribute `best`," in globals_warning(Objective(), [])

@@ -97,7 +97,9 @@ class Pool:
         elif self._capacity():
             self._had_room = now
             if now - self._had_slot > _TIME_TO_PLACE:
-                self._say(f"still waiting for {self._shape}; `ray status` shows if they are taken")
+                self._say(
+                    f"still waiting for {self._shape}; a node is slow, or `ray status` shows them taken"
+                )
         elif self._roomy():
             whys = (self._roster.unfit[node.id] for node in self._roomy())
             raise ConfigError("\n".join(["no node can run trials", *whys]))
