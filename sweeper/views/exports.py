@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sweeper.study.layout import write_atomically
+from sweeper.study.places import aside
 from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.views import events
 from sweeper.views.ranking import Leaders, leaders_of
@@ -76,6 +77,8 @@ class ExportsView:
 
     def _link(self, best: TrialSnapshot | None) -> None:
         link = self._folder / BEST_LINK
+        if link.is_dir() and not link.is_symlink():  # A copy that followed the link made this.
+            link.rename(aside(link, "old"))
         if best and best.folder:
             partial = link.with_name(f".{BEST_LINK}.partial")
             partial.unlink(missing_ok=True)

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -104,3 +105,11 @@ def test_choices_changed_in_the_objective_are_explained_with_the_way_back(projec
     project.run(source.format([16, 32, 64]), n_trials=3, max_failures=1, status=1)
     assert "b: was [16, 32], is now [16, 32, 64]" in project.trials()[1]["reason"]
     assert "`--retry-failed` runs the 1 failed trial again" in project.last.stderr
+
+
+def test_a_copy_that_followed_the_best_link_gets_a_link_again(project):
+    source = "def objective(trial): return -trial.number"
+    project.run(source, n_trials=1)
+    shutil.copytree("sweeps/demo", "copy")
+    project.sweep("resume", "copy", "--n-trials", 2)
+    assert str((project.path / "copy/best").readlink()) == "trials/0001/files"

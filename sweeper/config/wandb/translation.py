@@ -124,7 +124,9 @@ class _Translation:
             raise Invalid("has no name; give it one")
         is_group = isinstance(entry, Mapping) and "parameters" in entry
         if is_group and len(entry) > 1:
-            raise Invalid("is a group, so `parameters` must be its only key; indent the others")
+            raise Invalid(
+                "is a group, so its entries go below its own `parameters`; move the others there"
+            )
         if is_group and entry["parameters"]:
             self._group(names, grid, entry["parameters"])
             return

@@ -98,7 +98,8 @@ class Pool:
             self._had_room = now
             if now - self._had_slot > _TIME_TO_PLACE:
                 self._say(
-                    f"still waiting for {self._shape}; a node is slow, or `ray status` shows them taken"
+                    f"still waiting for {self._shape}: a node is slow to start, or other jobs "
+                    "hold them (see `ray status`)"
                 )
         elif self._roomy():
             whys = (self._roster.unfit[node.id] for node in self._roomy())
