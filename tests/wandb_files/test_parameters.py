@@ -143,7 +143,7 @@ def test_an_enqueued_value_is_a_real_one(load, mistakes, entry, value):
     [
         ("[1, 2]", "write `values: [...]`"),
         ("{lr: {values: [1]}}", "under a key `parameters`"),
-        ("{parameters: {a: {value: 1}}, value: 2}", "its only key"),
+        ("{parameters: {a: {value: 1}}, value: 2}", "below its own `parameters`"),
         ("{parameters: {a: {min: 1}}}", "x.parameters.a.max: is missing"),
         ("{vals: [1]}", "needs `value`, `values`"),
         ("{values: []}", "is empty"),
