@@ -154,7 +154,10 @@ class Nursery:
 
     def _leave_out(self, library: str, why: str, *, unfit: bool) -> None:
         if library not in self._syllabus.left_out:
-            self._tell(Remark(f"{library} {why}, so it is not preloaded: each trial imports it"))
+            if library != "sweeper":  # An integration is left out with its framework.
+                self._tell(
+                    Remark(f"{library} {why}, so it is not preloaded: each trial imports it")
+                )
             self._syllabus.leave_out(library, unfit=unfit)
             self._memory.keep(self._syllabus.learned)
         self._renew()

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from collections.abc import Iterator, Sequence
 
+from sweeper.config.settings import Settings
 from sweeper.objective.globals import globals_warning
+from sweeper.resources.gpus import find_gpus
 from sweeper.running.program import Program
 from sweeper.study.layout import shown
 from sweeper.study.opening import OpenStudy
@@ -33,6 +36,8 @@ def at_the_start(
                 "to go on there whatever has changed, pass that folder as `dir`"
             )
     yield from map(Notice, program.settings.warnings())
+    if _lacks_gpus(program.settings):
+        yield Notice("`gpus_per_trial` is set, but no GPU was found, so trials are given none")
     if warning := globals_warning(program.objective, carried):
         yield Notice(warning)
 
@@ -50,6 +55,11 @@ def why_failed(program: Program, study: StudySnapshot, gave_up: str | None) -> s
         lines[0] += f"; {len(group.trials)} ended as {group.outcome}: {record.reason}"
         lines += [record.traceback.rstrip()] if record.traceback else []
     return "\n".join([*lines, *_retry_hint(program, study)])
+
+
+def _lacks_gpus(settings: Settings) -> bool:
+    expects_some = "gpus_per_trial" in settings.given and settings.gpus == "auto"
+    return expects_some and not settings.ray and not find_gpus("auto", os.environ)
 
 
 def _is_unnamed(program: Program) -> bool:
