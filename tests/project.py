@@ -1,6 +1,7 @@
 """A user's project folder, driven as a user would: through files, commands and signals."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import subprocess
@@ -10,9 +11,12 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 MARKER = "SWEEPER_TEST_PROJECT"
 REPOSITORY = Path(__file__).parents[1]
+
+needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
 
 def wait_until(condition, timeout=90):

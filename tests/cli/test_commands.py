@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from sweeper.config.loading import load_config
+from tests.project import needs_torch
 
 SOURCE = "def objective(trial): return trial.suggest_float('x', 0, 1)"
 
@@ -76,6 +77,7 @@ print(*{"optuna", "pydantic", "zmq", "torch", "numpy"} & sys.modules.keys())
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
 
 
+@needs_torch
 def test_the_coordinator_imports_neither_torch_nor_the_objective(project):
     project.config("import torch\ndef objective(trial): return 1", n_trials=1)
     code = """

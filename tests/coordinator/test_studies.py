@@ -8,6 +8,7 @@ import pytest
 from optuna.trial import TrialState
 
 from sweeper import ConfigError, Sweeper, SweepFailed, load_study
+from tests.project import needs_torch
 
 SOURCE = """
 import time
@@ -70,7 +71,7 @@ def params_of(study):
         "qmc",
         {"name": "tpe", "n_startup_trials": 3},
         {"name": "nsga2", "population_size": 3},
-        {"name": "gp", "n_startup_trials": 6},
+        pytest.param({"name": "gp", "n_startup_trials": 6}, marks=needs_torch),
     ],
     ids=str,
 )

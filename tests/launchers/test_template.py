@@ -7,6 +7,7 @@ import sysconfig
 import pytest
 
 from sweeper import load_study
+from tests.project import needs_torch
 
 # A library notes the process that imported it; the trial is another one only if it was preloaded.
 NOTES = "import os\nPID, SEEN = os.getpid(), os.environ.get('FLAVOUR')\n"
@@ -141,6 +142,7 @@ def test_a_variable_that_differs_from_trial_to_trial_is_never_stale(project, ins
     assert project.last.stderr.count("library is imported under another FLAVOUR") == 1
 
 
+@needs_torch
 def test_a_parallel_tensor_operation_in_a_preloaded_module_hangs_no_trial(project):
     project.write(
         "data.py", "import torch\ntorch.set_num_threads(2)\nROWS = torch.ones(3000, 3000).exp()"

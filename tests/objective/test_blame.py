@@ -6,6 +6,7 @@ import pytest
 
 from sweeper.errors import ConfigError
 from sweeper.objective.packing import pack
+from tests.project import needs_torch
 
 CASES = {
     "`LOCK`, which helper (train.py:3) uses, is a lock. Create it inside the objective": """
@@ -55,6 +56,7 @@ def test_an_argument_is_named_by_its_key(tmp_path):
         pack(print, {"size": 1, "guard": threading.Lock()}, tmp_path / "parcel")
 
 
+@needs_torch
 def test_a_tensor_on_a_device_is_refused(script, tmp_path):
     namespace = script("""
         import torch

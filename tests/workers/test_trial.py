@@ -4,7 +4,7 @@ import gzip
 import json
 
 from sweeper import load_study
-from tests.project import wait_until
+from tests.project import needs_torch, wait_until
 
 
 def test_the_trial_does_all_that_optunas_does(project, start_method):
@@ -141,6 +141,7 @@ def test_what_a_trial_leaks_dies_with_it(project, start_method):
     assert max(trial.value for trial in trials) < trials[0].value + 30e6
 
 
+@needs_torch
 def test_a_seed_gives_the_same_draws_whether_libraries_were_preloaded_or_not(project):
     source = """
         import random
