@@ -34,7 +34,7 @@ def test_an_unchanged_file_is_not_read_again(project, module, monkeypatch):
     source = Source(module("def objective(trial): ...").objective, project.path)
     first = source.version()
     with monkeypatch.context() as patch:
-        patch.delattr(Path, "read_bytes")
+        patch.setattr(Path, "read_bytes", None)
         assert source.version() == first
     project.write("users_module.py", "def objective(trial): return 1")
     assert source.version() != first
