@@ -26,7 +26,7 @@ def sweeper_on_ray(count):
     return sweeper(count, ray="auto", n_jobs=1)
 
 
-def bare_fork(count):
+def bare_fork(count, huge=False):
     """Fork, train and wait, with all that the trial imports preloaded. It stores nothing."""
     import gc
 
@@ -36,6 +36,10 @@ def bare_fork(count):
     ends = []
     _preload_by_watching_a_child()
     gc.freeze()
+    if huge:
+        from sweeper_workers.system import huge_pages
+
+        huge_pages.gather()
     for _ in range(count):
         if not (child := os.fork()):
             workloads.tiny(0.01, _no_report)

@@ -59,6 +59,7 @@ def tiny(with_ray):
             "sampler='tpe', pruner='median'",
         ),
         "bare loop of fork, train and wait": ("bare_fork", 200, 5),
+        "the bare loop, with Sweeper's huge pages": ("bare_fork", 200, 5, "huge=True"),
         "plain Optuna, no isolation": ("plain_optuna", 200, 5),
     }
     # Taking turns spreads the machine's changing load over all of them.
@@ -85,7 +86,7 @@ def tiny(with_ray):
 
 
 def trainer():
-    forked = per_trial("sweeper", 40, 3, "'trainer_objective'")
+    forked = per_trial("sweeper", 40, 6, "'trainer_objective'")
     spawned = per_trial("sweeper", 3, 1, "'trainer_objective', start_method='spawn'")
     show("transformers Trainer", f"{forked * 1000:.0f} ms")
     show("transformers Trainer, spawn", f"{spawned * 1000:.0f} ms")

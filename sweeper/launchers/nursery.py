@@ -18,6 +18,7 @@ from sweeper_workers.orders import (
     Briefing,
     Imports,
     PreloadFailed,
+    Settle,
     Spoiled,
     Stale,
     Trying,
@@ -27,6 +28,8 @@ from sweeper_workers.wire import Channel
 
 _MAX_DEATHS = 3
 _TIME_TO_LEAVE = 2.0
+_STARTS_TO_SETTLE = 3
+"""Settling takes a moment, which neither the first result nor each new import should cost."""
 
 
 class Nursery:
@@ -54,6 +57,7 @@ class Nursery:
         self._template: Channel | None = None
         self._trying: str | None = None
         self._deaths = 0
+        self._starts_to_settle = 0
         self._renewed = 0
         """The generation with which the current template began."""
 
@@ -81,7 +85,12 @@ class Nursery:
         return _lifeline(Channel(ours))
 
     def note_success(self) -> None:
+        """An attempt has started."""
         self._deaths = 0
+        self._starts_to_settle -= 1
+        if self._template and self._starts_to_settle == 0:
+            self.generation += 1
+            self._template.send(Settle())
 
     def learn(self, imports: Imports) -> None:
         if self._learns and (new := self._syllabus.learn(imports)).steps:
@@ -148,6 +157,7 @@ class Nursery:
     def _teach(self, imports: Imports) -> None:
         if self._template and self._job.fork and imports.steps:
             self._template.send(imports)
+            self._starts_to_settle = _STARTS_TO_SETTLE
 
     def _is_reaped(self, child: processes.Child) -> bool:
         return child is not self._children[-1] and child.poll() is not None

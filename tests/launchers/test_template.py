@@ -1,8 +1,11 @@
 """What the template preloads, and that a trial cannot tell."""
 
+import contextlib
+import mmap
 import os
 import subprocess
 import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -150,3 +153,30 @@ def test_a_parallel_tensor_operation_in_a_preloaded_module_hangs_no_trial(projec
     source = "import data\ndef objective(trial): return data.ROWS.log().mean()"
     trials = project.run(source, n_trials=2, preload=["data"], trial_timeout=120)
     assert [trial["outcome"] for trial in trials] == ["complete"] * 2
+
+
+def can_gather_huge_pages():
+    switch = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    with mmap.mmap(-1, 2**23, flags=mmap.MAP_PRIVATE) as memory, contextlib.suppress(OSError):
+        memory.write(b"x" * len(memory))
+        memory.madvise(25)  # MADV_COLLAPSE
+        return "[never]" not in switch.read_text()
+    return False
+
+
+def test_a_template_that_has_settled_shares_huge_pages_but_no_writes(project):
+    if not can_gather_huge_pages():
+        pytest.skip("needs Linux 6.1 and free huge pages")
+    project.write("data.py", "ROWS = bytearray(b'x') * 2**26")
+    source = """
+        import data
+        def objective(trial):
+            sizes = open("/proc/self/smaps_rollup").read()
+            trial.set_user_attr("huge", int(sizes.partition("AnonHugePages:")[2].split()[0]))
+            intact = data.ROWS.count(b"x")
+            data.ROWS[::2**20] = bytes(64)
+            return intact
+    """
+    trials = project.run(source, n_trials=8, preload=["data"], trial_memory="40MB")
+    assert [trial["values"] for trial in trials] == [[2**26]] * 8
+    assert noted("huge")[-1] > 0

@@ -42,6 +42,10 @@ class Briefing(Message):
 # From a launcher to its template, which also takes Imports.
 
 
+class Settle(Message):
+    """No more imports are expected, so it now pays to make the template cheap to fork."""
+
+
 class AddKeeper(Message):
     """Comes with the descriptor of the keeper's channel."""
 

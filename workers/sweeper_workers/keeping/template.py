@@ -9,8 +9,8 @@ import socket
 
 from sweeper_workers.keeping.keeper import Keeper
 from sweeper_workers.keeping.preloading import Preloader
-from sweeper_workers.orders import AddKeeper, Briefing, Imports, Trying
-from sweeper_workers.system import processes, signals
+from sweeper_workers.orders import AddKeeper, Briefing, Imports, Settle, Trying
+from sweeper_workers.system import huge_pages, processes, signals
 from sweeper_workers.system.processes import Child
 from sweeper_workers.trial import shutdown
 from sweeper_workers.wire import Channel
@@ -46,6 +46,8 @@ class Template:
         for order in self._launcher.take():
             if isinstance(order, AddKeeper):
                 self._add_keeper(self._launcher.descriptors.popleft())
+            elif isinstance(order, Settle):
+                huge_pages.gather()
             elif isinstance(order, Imports):
                 self._fit = self._fit and self._preloader.load(order)
                 premises = order.premises | self._briefing.premises

@@ -62,7 +62,7 @@ class Runner:
         processes.in_forked_children(self._in_forked_child)
         self._connection.open()
         shutdown.disown_inherited()
-        self._inherited_modules = set(sys.modules) - {"__main__"}
+        self._last_inherited = next(reversed(sys.modules))
         self._gauge = usage.Gauge(self._pid)
 
     def _enter(self, order: Start) -> None:
@@ -156,9 +156,8 @@ class Runner:
         }
 
     def _leave(self, status: int) -> NoReturn:
-        own = sys.modules.keys() - self._inherited_modules
         self._loaded = None
-        shutdown.leave(status, self._job.limits.grace / 2, own)
+        shutdown.leave(status, self._job.limits.grace / 2, self._last_inherited)
 
     def _tell(self, note: Message) -> None:
         if os.getpid() != self._speaker:

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import gc
 import io
+import operator
 import os
 import sys
 import tempfile
@@ -13,6 +14,8 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import takewhile
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -70,14 +73,14 @@ def disown_inherited() -> None:
     gc.freeze()
 
 
-def leave(status: int, patience: float, own_modules: Iterable[str]) -> NoReturn:
+def leave(status: int, patience: float, last_inherited: str) -> NoReturn:
     """Wait a while for threads, run exit handlers, close files, and exit."""
     try:
         _join_threads(patience)
         atexit._run_exitfuncs()
         _flush(_open_files())
         threading.excepthook = lambda _: None  # Daemon threads are about to lose their globals.
-        for name in own_modules:
+        for name in ("__main__", *_modules_after(last_inherited)):
             _clear(sys.modules.get(name))
         _close(_open_files())
         _flush([sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__])
@@ -101,6 +104,12 @@ def _join_threads(patience: float) -> None:
             if thread.is_alive():
                 with contextlib.suppress(Exception):
                     print(f"sweeper: left thread {thread.name!r} running", file=sys.stderr)
+
+
+def _modules_after(last: str) -> list[str]:
+    """Merely counting a reference to each of the template's names would copy a thousand pages."""
+    # No Python code runs in here, so no daemon thread can import something meanwhile.
+    return list(takewhile(partial(operator.ne, last), reversed(sys.modules)))[::-1]
 
 
 def _clear(module: object) -> None:
