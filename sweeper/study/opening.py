@@ -5,7 +5,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import optuna
@@ -43,7 +43,8 @@ class OpenStudy:
 
     def snapshot(self, state: State) -> StudySnapshot:
         settings = self._settings.to_plain()
-        return take_snapshot(self.study, self.folder, self.name, self.owner, state, settings)
+        taken = take_snapshot(self.study, self.folder, self.name, self.owner, state, settings)
+        return replace(taken, in_python=bool(self._manifest and self._manifest.origin.in_python))
 
     def close(self, state: State) -> None:
         manifest, self._manifest = self._manifest, None

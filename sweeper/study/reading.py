@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +67,8 @@ def read_study(study: Path) -> StudySnapshot:
     if state == "running" and not (was_running or is_running(folder)):
         state = "interrupted"
     stored = _load(folder, manifest)
-    return take_snapshot(stored, folder, manifest.name, manifest.owner, state, manifest.settings)
+    taken = take_snapshot(stored, folder, manifest.name, manifest.owner, state, manifest.settings)
+    return replace(taken, in_python=manifest.origin.in_python)
 
 
 def load_study(folder: str | os.PathLike[str]) -> optuna.Study:
@@ -81,7 +82,10 @@ def recall(folder: StudyFolder, overrides: Mapping[str, Any]) -> Recalled:
     manifest = _manifest_of(folder)
     cwd, origin = manifest.working_directory(folder), manifest.origin
     if origin.in_python or not origin.config:
-        raise ConfigError(f"{shown(folder.path)} was made from Python; {_way_back(manifest, cwd)}")
+        raise ConfigError(
+            f"{shown(folder.path)} was made from Python; {_way_back(manifest, cwd)}\n"
+            "For a single trial, call `try_trial(NUMBER)` there in place of `run()`."
+        )
     values = {"name": manifest.name, **withheld.restored(manifest, cwd, overrides), **overrides}
     return Recalled(
         settings_from(values, cwd=cwd),

@@ -58,6 +58,8 @@ class StudySnapshot:
     settings: Mapping[str, Any]
     """Keyed as in a config, with durations in seconds and sizes in bytes."""
     study: optuna.Study
+    in_python: bool = False
+    """It was last run by a script or a notebook, so `sweep` can read it but not run it."""
 
     @property
     def retriable(self) -> set[int]:

@@ -53,7 +53,8 @@ class Board:
     def __init__(self, study: StudySnapshot, began: float | None = None) -> None:
         """`began` is when this run of the study did, where that is known."""
         self.name = study.name
-        self.folder = study.folder
+        self.study = study
+        """As it was when the board was made."""
         self.n_trials = study.n_trials
         self.spent = study.spent
         self.began = began

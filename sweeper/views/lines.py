@@ -9,7 +9,7 @@ from typing import Any
 from rich.cells import chop_cells
 from rich.text import Text
 
-from sweeper.study.layout import StudyFolder, shown
+from sweeper.study.layout import shown
 from sweeper.study.record import Outcome
 from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.views.events import AttemptEnded, Notice
@@ -94,15 +94,24 @@ def trial_ended(trial: TrialSnapshot, *, leads: bool = False) -> Text:
     return line
 
 
-def where_to_look(trial: TrialSnapshot, study: StudyFolder, width: int | None = None) -> list[Text]:
+def where_to_look(
+    trial: TrialSnapshot, study: StudySnapshot, width: int | None = None
+) -> list[Text]:
     """A failed trial's log, and how to run it again: on one line, if that fits."""
     if trial.folder is None or not trial.outcome.is_failure:
         return []
     log = f"log: {printable(shown(trial.folder.log))}"
-    again = f"again: sweep try {printable(shlex.quote(shown(study.path)))} {trial.number}"
+    again = f"again: {printable(_way_to_try(study, trial.number))}"
     both = f"{log}    {again}"
     parts = [both] if width is None or len(both) + 2 <= width else [log, again]
     return [Text(f"  {part}", "dim") for part in parts]
+
+
+def _way_to_try(study: StudySnapshot, number: int) -> str:
+    folder = shown(study.folder.path)
+    if study.in_python:
+        return f"Sweeper(..., dir={folder!r}).try_trial({number})"
+    return f"sweep try {shlex.quote(folder)} {number}"
 
 
 def notice(event: Notice) -> Text:

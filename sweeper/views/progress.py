@@ -118,12 +118,12 @@ class ProgressView:
         line = lines.trial_ended(trial, leads=trial.number in board.leaders)
         if room is None:
             line.append(f" [{board.spent}/{board.n_trials}]" if board.n_trials else "")
-            return [line, *lines.where_to_look(trial, board.folder)]
+            return [line, *lines.where_to_look(trial, board.study)]
         width, _ = room
         if trial.outcome.is_failure:
             return [
                 *lines.wrapped(line, width, 2),
-                *lines.where_to_look(trial, board.folder, width),
+                *lines.where_to_look(trial, board.study, width),
             ]
         return [lines.cropped(line, width)]
 

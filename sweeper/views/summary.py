@@ -107,7 +107,7 @@ def _failures(study: StudySnapshot, width: int) -> Iterator[Text]:
         )
         # In a file, a reason stays on one line, where `grep` finds it.
         yield from lines.wrapped(line, width, 4) if sys.stdout.isatty() else [line]
-        for pointer in lines.where_to_look(example, study.folder, width - 2):
+        for pointer in lines.where_to_look(example, study, width - 2):
             yield Text("  ") + pointer
     if others := groups[_MOST_LISTED:]:
         count = sum(len(group.trials) for group in others)

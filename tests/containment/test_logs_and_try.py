@@ -77,3 +77,16 @@ def test_logs_follows_a_trial_until_it_ends(project):
     project.write("go", "")
     assert (coordinator.wait(), follower.wait()) == (0, 0)
     assert follower.output().endswith(" last\n")
+
+
+def test_a_study_made_from_python_says_how_to_try_a_trial_from_python(project):
+    start = (
+        "from sweeper import Sweeper\nobjective = lambda trial: 1 / trial.suggest_int('x', 0, 1)\n"
+    )
+    settings = "n_trials=2, enqueue=[{'x': 0}, {'x': 1}]"
+    done = project.python(project.write("run.py", f"{start}Sweeper(objective, {settings}).run()"))
+    hint = done.stdout.partition("again: ")[2].splitlines()[0].replace("...", "objective")
+    again = project.python(project.write("run.py", start + hint), status=1)
+    assert "SweepFailed: the trial ended as error: ZeroDivisionError" in again.stderr
+    [folder] = (project.path / "sweeps").glob("*/")
+    assert "try_trial" in project.sweep("try", folder, "0", status=2).stderr
