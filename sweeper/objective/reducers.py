@@ -55,6 +55,7 @@ class Reducers:
             ("multiprocessing.connection", "Connection"): _file,
             ("numpy", "memmap"): _memory_map,
             ("optuna", "Study"): _study,
+            ("tqdm", "tqdm"): _progress_bar,
             ("torch", "ScriptFunction"): _scripted_function,
             ("torch", "Tensor"): _tensor,
             ("torch", "TypedStorage"): _typed_storage,
@@ -109,6 +110,11 @@ def _new_type(kind: Any) -> Reduction | None:
 def _file(file: Any) -> None:
     if not isinstance(file, io.BytesIO | io.StringIO):
         raise Unsendable("an open file", "Keep its path, and open it inside the objective")
+
+
+def _progress_bar(bar: Any) -> None:
+    """It pickles, but recurses without end when it is loaded."""
+    raise Unsendable("a progress bar", "Create it inside the objective, or update it in a callback")
 
 
 def _memory_map(array: Any) -> Reduction | None:

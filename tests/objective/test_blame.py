@@ -22,6 +22,11 @@ CASES = {
         def make(state): return lambda trial: state
         objective = make({"size": 3, "queues": [[], (n for n in "ab")]})
     """,
+    "`bar`, which objective (train.py:4) uses, is a progress bar": """
+        import tqdm.auto
+        bar = tqdm.auto.tqdm(total=3, delay=9)
+        def objective(trial): bar.update()
+    """,
     "`objective.child.guard` is a lock": """
         class Search:
             def __call__(self, trial): ...
