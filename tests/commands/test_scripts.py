@@ -134,6 +134,15 @@ def test_a_script_can_report_through_the_current_trial(project, python):
     assert "never uses `case`" in project.last.stderr
 
 
+def test_a_step_that_is_never_printed_is_named_in_the_log(project):
+    script = "import sys; print(sys.argv[1] + '=3 loss=1')"
+    trials = grid(
+        project, script, {"case": ["epoch", "era"]}, metric={"name": "loss", "step": "epoch"}
+    )
+    told = {case: "`epoch`" in project.log(trial["number"]) for case, trial in trials.items()}
+    assert told == {"epoch": False, "era": True}
+
+
 def test_several_metrics_come_from_output_and_files(project):
     script = """
         import pathlib, sys

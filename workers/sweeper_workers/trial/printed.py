@@ -57,6 +57,10 @@ class MetricReader:
         self._settled: list[float] = []
         self._is_bar = self._moved_up = False
 
+    @property
+    def has_missed_its_step(self) -> bool:
+        return bool(self._step_pattern and self._count) and self._step is None
+
     def read(self, piece: str) -> list[Reading]:
         """A line that is drawn again and again counts as it stands when it ends or is wiped.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -95,6 +96,9 @@ class Scores:
 
     def _result(self, series: _Series, direction: str, placeholders: Mapping[str, Any]) -> float:
         metric = series.metric
+        if series.reader.has_missed_its_step:
+            missed = f"the command never printed a value for `{metric.step}`, the metric's `step`"
+            print(f"sweeper: {missed}, so matches were counted instead", file=sys.stderr)
         if metric.file:
             return _from_file(Path(fill(metric.file, placeholders)), metric.name)
         values = (
