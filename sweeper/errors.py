@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -14,6 +15,25 @@ class SweeperError(Exception):
 
 class ConfigError(SweeperError):
     """The settings are wrong, the study is in use, or the objective cannot be loaded or sent."""
+
+
+class Doubt(ConfigError):
+    """The sweep has seen something that would make its results wrong, and stops.
+
+    The message has the evidence and the fix. The values of `trials` are withdrawn, and so are those
+    of the running trials, unless `spares_running` says that the doubt is not about values.
+    """
+
+    def __init__(
+        self, message: str, trials: Iterable[int] = (), *, spares_running: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.trials = frozenset(trials)
+        self.spares_running = spares_running
+
+    @property
+    def headline(self) -> str:
+        return str(self).partition("\n")[0].removesuffix(":")
 
 
 class SweepFailed(SweeperError):

@@ -12,6 +12,7 @@ from optuna.samplers import GridSampler
 from sweeper.config.settings import Settings
 from sweeper.config.space import Choices, Space, grid_point_of, grid_points, grid_size
 from sweeper.study import internals
+from sweeper.study.record import is_doubted
 
 _MOST_COUNTED = 100_000
 
@@ -40,7 +41,7 @@ class Grid:
         trials = self._study.get_trials(deepcopy=False)
         for trial in trials[self._trials_seen :]:
             params = trial.params | internals.fixed_params(trial)
-            if (point := grid_point_of(self._space, params)) is not None:
+            if (point := grid_point_of(self._space, params)) is not None and not is_doubted(trial):
                 self._taken.add(key := _key(point))
                 self._next.pop(key, None)
         self._trials_seen = len(trials)

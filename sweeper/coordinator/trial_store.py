@@ -8,6 +8,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ from sweeper.scheduler import messages as m
 from sweeper.scheduler.scheduler import DISMISSAL, RECEIPT
 from sweeper.study import internals, storages
 from sweeper.study.opening import OpenStudy
-from sweeper.study.record import Outcome, Record, Rung, real_params, record_of
+from sweeper.study.record import Outcome, Record, Rung, is_doubted, real_params, record_of
 from sweeper.study.sampling import Sampling
 from sweeper.study.snapshot import State, StudySnapshot, TrialSnapshot, snapshot_trial, spending_key
 from sweeper.views import events
@@ -364,6 +365,7 @@ class TrialStore:
             study_name=self.study.study_name,
             directions=self.directions,
             pauses=bool(self.settings.budget) and not record.is_users_choice,
+            confirms=self.settings.confirm is not None,
             step_limit=storages.step_limit(self.study),
             carried=self.hooks.carried.read() if self.hooks.carried else {},
         )
@@ -417,7 +419,7 @@ class TrialStore:
         for warning in self._unused.warnings(frozen, self.study.pruner):
             self.show(events.Notice(warning))
         try:
-            if task.record.outcome is not Outcome.SKIPPED:
+            if task.record.outcome.is_counted:
                 self._call_back([frozen])
         finally:
             if self.hooks.retention:  # Only now, because a callback may want the trial's files.
@@ -550,7 +552,7 @@ class TrialStore:
                 recover_attempt(trial, has_budget=bool(self.settings.budget))
             if record.outcome.has_ended:  # The last run was killed once it had the result.
                 frozen = self._tell(self.unfinished.pop(trial.number))
-                told += [frozen] * (record.outcome is not Outcome.SKIPPED)
+                told += [frozen] * record.outcome.is_counted
             elif record.outcome is not Outcome.PAUSED:
                 self.store(trial, trial.record.but(outcome=Outcome.INTERRUPTED))
         return told
@@ -558,7 +560,7 @@ class TrialStore:
     def _enqueue_once(self, wanted: Sequence[Mapping[str, Any]]) -> None:
         if not wanted:
             return
-        attrs = (trial.system_attrs for trial in self.study.get_trials(deepcopy=False))
+        attrs = (t.system_attrs for t in self.study.get_trials(deepcopy=False) if not is_doubted(t))
         stored = Counter(_spelled(each.get(internals.FIXED_PARAMS)) for each in attrs)
         for params in wanted:
             stored[_spelled(params)] -= 1
@@ -587,7 +589,7 @@ def ran_defaults(trial: FrozenTrial, defaults: Mapping[str, Any]) -> bool:
 
 def defaults_are_due(study: optuna.Study, owner: str, defaults: Mapping[str, Any]) -> bool:
     """Whether they differ from the folder's latest trial of `defaults`, which results go by."""
-    for trial in reversed(study.get_trials(deepcopy=False)):
+    for trial in filterfalse(is_doubted, reversed(study.get_trials(deepcopy=False))):
         if (record := record_of(trial)) and record.owner == owner and record.is_defaults:
             return bool(defaults) and not ran_defaults(trial, defaults)
     return bool(defaults)

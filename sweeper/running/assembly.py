@@ -28,6 +28,7 @@ from sweeper.scheduler.policies.gpu_sharing import GpuSharing
 from sweeper.scheduler.scheduler import Scheduler, SchedulerSettings
 from sweeper.study.layout import shown
 from sweeper.study.opening import OpenStudy
+from sweeper.study.record import Outcome
 from sweeper.study.snapshot import StudySnapshot
 
 
@@ -124,7 +125,7 @@ def make_scheduler(
         budget.search = BudgetedSearch(size.total, size.unit, settings.max_step, minimize, slots)
         stored = store.study.get_trials(deepcopy=False)
         for trial in study.trials:
-            if trial.folder:
+            if trial.folder and trial.outcome is not Outcome.DOUBTED:
                 budget.replay(trial, stored[trial.number].intermediate_values)
         budget.restore_spending(store.stored_spending())
     scheduler = Scheduler(rules, budget, {n: t.record for n, t in store.unfinished.items()})

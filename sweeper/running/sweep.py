@@ -16,7 +16,7 @@ from sweeper.coordinator.coordinator import count_slots
 from sweeper.coordinator.event_bus import EventBus
 from sweeper.coordinator.retention import FileRetention
 from sweeper.coordinator.trial_store import Callback, Hooks, TrialStore, refuse_jobs_with_carried
-from sweeper.errors import StorageError, SweepFailed
+from sweeper.errors import ConfigError, Doubt, StorageError, SweepFailed
 from sweeper.objective.globals import CarriedGlobals, globals_warning
 from sweeper.resources.gpus import find_gpus
 from sweeper.running.assembly import (
@@ -128,6 +128,11 @@ def run_sweep(program: Program, options: Options) -> optuna.Study:
         if scheduler.budget.search:
             store.store_spending(scheduler.budget.spending())
         state = shutdown.state(work_left=scheduler.has_work_left)
+        if isinstance(doubt := shutdown.error, Doubt):
+            opened.store_manifest(opened.manifest.but(doubt=str(doubt)))
+            if (ended := store.snapshot(state)).trials:
+                bus.show(events.SweepEnded(ended))
+            raise ConfigError(f"{doubt}\nOnce that is mended, {_how_to_go_on(program)}")
         ended = store.snapshot(state)
         if state == "finished" and not any(trial.values for trial in ended.trials):
             ended = replace(ended, state=(state := "failed"))
@@ -203,6 +208,13 @@ def _how_to_resume(program: Program, opened: OpenStudy) -> str:
     if program.in_python:
         return "run the same script again"
     return f"run: sweep resume {shlex.quote(shown(opened.folder.path))}"
+
+
+def _how_to_go_on(program: Program) -> str:
+    """After a doubt. `sweep resume` would not see the edit of the config."""
+    config = None if program.in_python else program.origin.config
+    again = f"run `sweep start {shlex.quote(shown(config))}`" if config else "run the sweep"
+    return f"{again} again. It keeps the sound trials, and the doubted ones cost no budget."
 
 
 def _why_failed(program: Program, study: StudySnapshot, gave_up: str | None) -> str:

@@ -47,8 +47,8 @@ class Budget:
 
     def count(self, outcome: Outcome) -> None:
         """Take note of a trial that has ended."""
-        if outcome is Outcome.SKIPPED:
-            self.skips_in_a_row += 1
+        if not outcome.is_counted:
+            self.skips_in_a_row += outcome is Outcome.SKIPPED
             return
         self.spent += 1
         self.has_success |= outcome is Outcome.COMPLETE

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from sweeper.diagnosis import Evidence, Verdict, diagnose
-from sweeper.errors import ConfigError, FolderLost, StorageError
+from sweeper.errors import ConfigError, Doubt, FolderLost, StorageError
 from sweeper.launchers.base import GpuAllocation, Lost
 from sweeper.resources.oom_history import MemoryLimits
 from sweeper.scheduler import messages as m
@@ -355,6 +355,10 @@ class Scheduler:
             case wire.Warn(text=text, key=key):
                 self._warn_once(key, f"trial {attempt.trial.number}: {text}")
                 self._do(m.Respond(request, RECEIPT))
+            case wire.RaiseDoubt(text=text):
+                number = attempt.trial.number
+                self._abort(Doubt(f"trial {number}: {text}", [number]))
+                self._do(m.Respond(request, DISMISSAL))
             case _:
                 if isinstance(message, wire.SetConstraint) and message.value > 0:
                     attempt.trial.is_feasible = False
@@ -623,8 +627,19 @@ class Scheduler:
         if not (shutdown.signal and isinstance(error, ConfigError)):
             shutdown.error = shutdown.error or error
         shutdown.storage_is_lost |= isinstance(error, StorageError)
+        if isinstance(error, Doubt):
+            self._discard_doubtful(error)
         # What a trial saves on its way out could land in the study that has taken the path.
         self._halt(kill=isinstance(error, FolderLost))
+
+    def _discard_doubtful(self, doubt: Doubt) -> None:
+        """What the running trials have reported so far may be wrong in the same way."""
+        verdict = Verdict(Outcome.DOUBTED, reason=doubt.headline)
+        for attempt in self.attempts.values():
+            if attempt.trial and attempt.assignment:
+                is_spared = doubt.spares_running or attempt.result
+                if attempt.trial.number in doubt.trials or not is_spared:
+                    attempt.forced = verdict
 
     def _halt(self, *, kill: bool = False) -> None:
         self.shutdown.is_halting = True

@@ -86,7 +86,7 @@ class History:
         self._refuse("the stored study cannot hold these changes", found, f"Undo them, or {anew}.")
 
         completed = any(trial.state is TrialState.COMPLETE for trial in self._own)
-        if self.last and completed and not allow_changes:
+        if self.last and completed and not (allow_changes or self.last.doubt):
             self._refuse(
                 "these changes may make new results incomparable with the completed ones",
                 list(changes.changed_programs(_program(self.last), _program(self.now))),

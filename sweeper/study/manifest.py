@@ -18,7 +18,7 @@ from sweeper.study.layout import StudyFolder, shown, write_atomically
 from sweeper.study.snapshot import State
 from sweeper_workers.system import files
 
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -131,6 +131,8 @@ class Manifest(_ManifestPart):
     settings: dict[str, Any]
     given: tuple[str, ...]
     steering: Steering = Steering()
+    doubt: str | None = None
+    """The doubt that stopped the run. The next run may change what the trials run, to mend it."""
 
     def but(self, **changes: Any) -> Manifest:
         return self.model_copy(update=changes)

@@ -90,14 +90,16 @@ class StudyReader:
         if state == "running" and not (was_running or is_running(folder)):
             state = "interrupted"
         # Another run may have another storage, or be a new study in the same place.
-        run = manifest.owner, manifest.run, manifest.storage, manifest.settings.get("direction")
+        # A doubt may have withdrawn trials that had ended.
+        direction = manifest.settings.get("direction")
+        run = manifest.owner, manifest.run, manifest.storage, direction, manifest.doubt
         if run != self._run or self._was_deleted():
             self._stored, self._ended = _load(folder, manifest), {}
             self._run = run
         name, owner, settings = manifest.name, manifest.owner, manifest.settings
         taken = take_snapshot(self._stored, folder, name, owner, state, settings, self._ended)
         self._ended = {trial.number: trial for trial in taken.trials if trial.ended}
-        return replace(taken, in_python=manifest.origin.in_python)
+        return replace(taken, in_python=manifest.origin.in_python, doubt=manifest.doubt)
 
     def _was_deleted(self) -> bool:
         """A start makes the study anew if the one before it began no trial."""

@@ -13,7 +13,7 @@ from sweeper.errors import ConfigError
 RECORD_KEY = "sweeper"
 CONFIRMS = "sweeper_confirms"
 """The user attribute in which a run of a confirmation has the number of its finalist."""
-RECORD_VERSION = 2
+RECORD_VERSION = 3
 
 
 class Outcome(str, Enum):
@@ -31,6 +31,7 @@ class Outcome(str, Enum):
     TIMEOUT = "timeout"
     SKIPPED = "skipped"
     CANCELLED = "cancelled"
+    DOUBTED = "doubted"
     RUNNING = "running"
     INTERRUPTED = "interrupted"
     PAUSED = "paused"
@@ -41,6 +42,11 @@ class Outcome(str, Enum):
     @property
     def has_ended(self) -> bool:
         return self not in (Outcome.RUNNING, Outcome.INTERRUPTED, Outcome.PAUSED)
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether it counts against `n_trials`, and callbacks hear of it."""
+        return self.has_ended and self not in (Outcome.SKIPPED, Outcome.DOUBTED)
 
     @property
     def is_out_of_memory(self) -> bool:
@@ -68,7 +74,7 @@ class Outcome(str, Enum):
         if self is Outcome.COMPLETE:
             return TrialState.COMPLETE
         # Samplers learn nothing from FAIL, so what the parameters caused is told as PRUNED.
-        return TrialState.FAIL if self.is_fault else TrialState.PRUNED
+        return TrialState.FAIL if self.is_fault or self is Outcome.DOUBTED else TrialState.PRUNED
 
 
 class _Stored(BaseModel):
@@ -175,6 +181,11 @@ class Record(_Stored):
 def real_params(trial: FrozenTrial) -> dict[str, Any]:
     """The parameters as the objective got them."""
     return {**trial.params, **trial.system_attrs.get(RECORD_KEY, {}).get("derived", {})}
+
+
+def is_doubted(trial: FrozenTrial) -> bool:
+    """A doubted trial is treated as if it had never run."""
+    return bool(trial.system_attrs.get(RECORD_KEY, {}).get("outcome") == Outcome.DOUBTED)
 
 
 def record_of(trial: FrozenTrial) -> Record | None:

@@ -6,7 +6,7 @@ learn nothing from a trial that failed. So a sampler is shown the stored trials 
 - Trials from before a change of the space appear as if they had been drawn from the present one.
   Those that lie outside it are hidden.
 - A trial that ran out of memory, diverged or timed out appears as worse than any result.
-- A trial that the user cancelled is hidden.
+- A trial that the user cancelled, or whose value is in doubt, is hidden.
 
 The view stands in for the storage and not for the study, because the Hyperband pruner and the
 brute-force sampler go to the storage directly. In a study with no such change or failure, it shows
@@ -46,6 +46,7 @@ _IGNORE_PRUNED = (samplers.CmaEsSampler, samplers.GPSampler, samplers.BaseGASamp
 _NEED_EVERY_PARAMETER = (*_IGNORE_PRUNED, samplers.QMCSampler, samplers.BruteForceSampler)
 """These never search a new parameter as long as they see trials that lack it."""
 
+_SAY_NOTHING = (Outcome.CANCELLED, Outcome.DOUBTED)
 _CMA_STATE = ("cma:", "sepcma:", "cmawm:")
 
 
@@ -133,7 +134,7 @@ class TrialsView:
 
     def _shown(self, trial: FrozenTrial) -> FrozenTrial:
         shown = self._in_present_space(trial)
-        if trial.system_attrs.get(RECORD_KEY, {}).get("outcome") == Outcome.CANCELLED:
+        if trial.system_attrs.get(RECORD_KEY, {}).get("outcome") in _SAY_NOTHING:
             shown = _hidden(shown)
         if trial.state.is_finished():
             self._ended[trial.number] = shown

@@ -93,6 +93,8 @@ class StudySnapshot:
     budget: BudgetUse | None = None
     in_python: bool = False
     """It was last run by a script or a notebook, so `sweep` can read it but not run it."""
+    doubt: str | None = None
+    """The doubt that stopped its last run."""
 
     @property
     def defaults(self) -> TrialSnapshot | None:
@@ -141,9 +143,4 @@ def count_spent(trials: tuple[TrialSnapshot, ...]) -> int:
     """How many of a folder's ended trials count against its budget."""
     own = [trial for trial in trials if trial.folder]
     replaced = {trial.record.replaces for trial in own}
-    return sum(
-        trial.outcome.has_ended
-        and trial.outcome is not Outcome.SKIPPED
-        and trial.number not in replaced
-        for trial in own
-    )
+    return sum(trial.outcome.is_counted and trial.number not in replaced for trial in own)

@@ -25,7 +25,7 @@ from sweeper.config.space import read_dimension, read_params
 from sweeper.errors import ConfigError
 from sweeper.study import changes
 from sweeper.study.manifest import FORMAT, ChangedSetting, Manifest
-from sweeper.study.record import record_of
+from sweeper.study.record import is_doubted, record_of
 
 LIMITS = ("trial_timeout", "stall_timeout", "trial_memory", "grace_period")
 SETTABLE = ("n_jobs", "n_trials", "budget", "timeout", "target", *LIMITS, "retries", "max_failures")
@@ -243,7 +243,8 @@ def forget_done(manifest: Manifest, trials: Sequence[FrozenTrial]) -> Manifest:
     steering = manifest.steering
     unfinished = {trial.number for trial in trials if not trial.state.is_finished()}
     cancelled = tuple(number for number in steering.cancelled if number in unfinished)
-    begun = {record.added for record in map(record_of, trials if steering.added else ()) if record}
+    records = (record_of(trial) for trial in trials if steering.added and not is_doubted(trial))
+    begun = {record.added for record in records if record}
     added = {id: params for id, params in steering.added.items() if id not in begun}
     return manifest.but(steering=steering.but(added=added, cancelled=cancelled))
 

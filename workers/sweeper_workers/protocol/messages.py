@@ -126,6 +126,18 @@ class Warn(Request):
     key: str
 
 
+class RaiseDoubt(Request):
+    """The trial has seen something that would make results wrong. The sweep stops."""
+
+    text: str
+
+
+class NameMetric(Request):
+    """A framework's callback says which metric the trial's reports are."""
+
+    name: str
+
+
 class Raised(Message):
     """One exception, as text."""
 
@@ -188,4 +200,6 @@ class Assignment(Reply):
     """The largest step that the storage can hold."""
     pauses: bool = False
     """Whether a trial that is told to prune may be paused, and go on later from its checkpoint."""
+    confirms: bool = False
+    """Whether the study repeats trials on fresh seeds, so that training must follow `seed`."""
     carried: dict[str, Any] = {}

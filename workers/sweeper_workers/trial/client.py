@@ -16,7 +16,7 @@ import time
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from sweeper_workers.protocol.job import TRIAL_VARIABLE, Endpoint
 from sweeper_workers.protocol.messages import (
@@ -24,6 +24,7 @@ from sweeper_workers.protocol.messages import (
     Assignment,
     GetFallback,
     Log,
+    RaiseDoubt,
     Read,
     Readable,
     Ready,
@@ -35,7 +36,7 @@ from sweeper_workers.protocol.wire import Message, decode
 from sweeper_workers.supervisor.limits import heartbeat_interval
 from sweeper_workers.system import memory
 from sweeper_workers.trial import plain
-from sweeper_workers.trial.connection import Connection
+from sweeper_workers.trial.connection import Connection, Dismissed
 
 T = TypeVar("T")
 
@@ -107,6 +108,14 @@ class Client:
         if key not in self._warned:
             self._warned.add(key)
             self.connection.tell(Warn(text=text, key=key))
+
+    def doubt(self, text: str) -> NoReturn:
+        """Stop the sweep, because its results would be wrong. This trial's values never count.
+
+        The first line of `text` says what was seen, and the others give the evidence and the fix.
+        """
+        self.connection.call(RaiseDoubt(text=text))
+        raise Dismissed
 
     def read(self, what: Readable) -> Any:
         return pickle.loads(base64.b64decode(self.connection.ask(Read(what=what))))
