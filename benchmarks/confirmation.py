@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sweeper.search.confirmation import Confirmation, ConfirmationPlan, Run, fresh_seeds
+from sweeper.analysis.confirmation import Confirmation, ConfirmationPlan, Run, fresh_seeds
 
 Noise = Callable[[random.Random], float]
 """Draws with a mean of 0, and a standard deviation of 1 unless its name says otherwise."""

@@ -10,9 +10,9 @@ import numpy as np
 import optuna
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
+from sweeper.scheduler.budget import Budget
 
 from sweeper.scheduler import messages as m
-from sweeper.scheduler.budget import Budget
 from sweeper.scheduler.policies.budgeted import BudgetedSearch
 from sweeper.scheduler.scheduler import RECEIPT, Scheduler, SchedulerSettings
 from sweeper.search.sampler import CurveSampler

@@ -15,7 +15,7 @@ import optuna
 
 from sweeper.config.algorithms import ends_by_itself
 from sweeper.config.loading import load_config, settings_from
-from sweeper.config.settings import KEYS, Settings
+from sweeper.config.settings import KEYS, Settings, Trait, keys_that
 from sweeper.errors import ConfigError, SweepFailed
 from sweeper.objective.source import identity_of
 from sweeper.running import single_trial
@@ -29,8 +29,6 @@ from sweeper.study.snapshot import StudySnapshot
 from sweeper.study.study_dirs import named_folder
 from sweeper.views.console import in_notebook
 from sweeper.views.summary import print_confirmation
-
-_HELD_BY_A_STUDY = ("sampler", "pruner", "direction", "storage")
 
 
 class Sweeper:
@@ -79,11 +77,12 @@ class Sweeper:
         )
         return run_sweep(self._program({} if n_trials is None else {"n_trials": n_trials}), options)
 
-    def confirm(self, top: int = 3, seeds: int = 5) -> dict[str, Any] | None:
+    def confirm(self, top: int | None = None, seeds: int | None = None) -> dict[str, Any] | None:
         """Run the best `top` trials and `defaults` again on fresh seeds, and say which to use.
 
-        Only what is missing is run. Returns the `confirmed` object of `sweep status --json`, which
-        is None if `sweep stop` came first.
+        A number that is left out is that of the `confirm` setting, or else of the last
+        confirmation. Only what is missing is run. Returns the `confirmed` object of
+        `sweep status --json`, which is None if `sweep stop` came first.
         """
         request = replace(ConfirmRequest.read(top, seeds), carry_globals=self._carry_globals)
         program = self._program({})
@@ -180,7 +179,7 @@ Sweeper.__init__.__signature__ = _signature_with_settings()  # type: ignore[attr
 def _with_study(values: Mapping[str, Any], study: object) -> dict[str, Any]:
     if not isinstance(study, optuna.Study):
         raise ConfigError(f"study: must be an optuna.Study, not {type(study).__name__}")
-    if twice := [key for key in _HELD_BY_A_STUDY if values.get(key) is not None]:
+    if twice := [key for key in keys_that(Trait.OF_A_STUDY) if values.get(key) is not None]:
         raise ConfigError(f"{', '.join(twice)}: `study` has its own; give it to create_study")
     return {
         **values,

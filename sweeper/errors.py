@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -25,15 +26,22 @@ class Doubt(ConfigError):
     """
 
     def __init__(
-        self, message: str, trials: Iterable[int] = (), *, spares_running: bool = False
+        self,
+        message: str,
+        trials: Iterable[tuple[str, int]] = (),
+        *,
+        spares_running: bool = False,
+        is_of_direction: bool = False,
     ) -> None:
         super().__init__(message)
         self.trials = frozenset(trials)
         self.spares_running = spares_running
+        self.is_of_direction = is_of_direction
 
     @property
     def headline(self) -> str:
-        return str(self).partition("\n")[0].removesuffix(":")
+        """The first line, as the reason of a trial."""
+        return re.sub(r"^trial \d+[^:]{0,20}: |:$", "", str(self).partition("\n")[0])
 
 
 class SweepFailed(SweeperError):

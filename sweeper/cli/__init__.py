@@ -285,7 +285,7 @@ def reporting_errors() -> Iterator[None]:
     try:
         yield
     except SweeperError as error:
-        from sweeper.views.formatting import printable
+        from sweeper.formatting import printable
 
         print("\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -16,9 +16,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from sweeper.formatting import printable
 from sweeper.study.layout import StudyFolder, shown
 from sweeper.views import events
-from sweeper.views.formatting import printable
 
 _QUEUE_PATIENCE = 10.0
 _VARIABLE = "SWEEPER_DETACHED"

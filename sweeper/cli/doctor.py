@@ -21,6 +21,7 @@ from typing import Any, Literal
 from sweeper.config.loading import settings_from
 from sweeper.config.readers import show_size
 from sweeper.errors import SweeperError, SweepFailed
+from sweeper.formatting import counted, one_line
 from sweeper.resources import nvml
 from sweeper.resources.gpus import MASK, Gpu, find_gpus
 from sweeper.running.program import Program
@@ -30,7 +31,6 @@ from sweeper.study.reading import read_study
 from sweeper.study.record import Outcome
 from sweeper.study.snapshot import TrialSnapshot
 from sweeper.views import events
-from sweeper.views.formatting import counted, one_line
 from sweeper_workers.system import CAN_FORK, cgroups
 
 _PACKAGES = ("sweeper-hpo", "optuna", "torch")

@@ -10,17 +10,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from sweeper.analysis.results import jsonable, pick_trial
 from sweeper.config.loading import load_config, parse_assignments
 from sweeper.coordinator import control
 from sweeper.errors import ConfigError, StorageError
+from sweeper.formatting import one_line, printable
 from sweeper.study.layout import shown
 from sweeper.study.reading import find_folder, read_study
 from sweeper.study.record import Outcome
 from sweeper.study.steering import SteeringCommand
 from sweeper.views import overview
-from sweeper.views.formatting import one_line, printable
 from sweeper.views.report import write_report
-from sweeper.views.results import jsonable, pick_trial
 from sweeper.views.status import print_status, status_json, watch_study
 
 _FOLLOW_INTERVAL = 0.2

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from sweeper.analysis.confirmed import way_to_confirm
 from sweeper.config.loading import load_config, parse_assignments
 from sweeper.errors import ConfigError
 from sweeper.running import single_trial
@@ -20,7 +21,6 @@ from sweeper.study.manifest import Origin
 from sweeper.study.reading import find_folder, read_study, recall
 from sweeper.study.study_dirs import named_folder
 from sweeper.views import event_lines
-from sweeper.views.confirmed import way_to_confirm
 from sweeper.views.console import write_lines
 from sweeper.views.summary import print_confirmation
 

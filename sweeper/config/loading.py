@@ -21,14 +21,13 @@ from sweeper.config.readers import (
 )
 from sweeper.config.rules import resolve
 from sweeper.config.secrets import hide_password
-from sweeper.config.settings import Settings
+from sweeper.config.settings import Settings, Trait, keys_that
 from sweeper.config.space import RANGE_KEYS, Dimension
 from sweeper.errors import ConfigError
 
 _DEFAULT_NAMES: dict[KeyPath, str] = {("sampler",): "tpe", ("pruner",): "median"}
-_NAMED = ("sampler", "pruner", "metric", "track")
+_NAMED, _FLAT = keys_that(Trait.NAMED), keys_that(Trait.FLAT)
 _DIMENSION_KEYS = (*RANGE_KEYS, "choices", "when")
-_FLAT = ("env", "fallbacks", "enqueue", "defaults")
 
 
 def load_config(
@@ -51,7 +50,7 @@ def load_config(
         settings = resolve(values, folders, default_name=path.stem)
     if mistakes:
         raise origin.error(mistakes)
-    return settings.model_copy(update={"remarks": (*remarks, *settings.remarks)})
+    return settings.but(remarks=(*remarks, *settings.remarks))
 
 
 def _translate(

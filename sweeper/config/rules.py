@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,10 +17,15 @@ from sweeper.config.algorithms import Choice, ends_by_itself
 from sweeper.config.command import (
     BATCH_PLACEHOLDERS,
     TRIAL_PLACEHOLDERS,
+    names_a_port,
     placeholders_of,
     torchrun_ranks,
 )
-from sweeper.config.readers import Invalid, KeyPath, Mistakes, closest, suggestion
+from sweeper.config.expression_rules import check_expressions
+from sweeper.config.expressions import spelling_of
+from sweeper.config.names import direction_of
+from sweeper.config.readers import Invalid, KeyPath, Mistake, Mistakes, closest, suggestion
+from sweeper.config.script_values import left_out_of_defaults
 from sweeper.config.settings import Settings, read_settings
 from sweeper.config.space import (
     Choices,
@@ -35,6 +41,9 @@ from sweeper_workers.command.placeholders import hydra_value, name_behind, names
 from sweeper_workers.protocol.job import Wandb
 
 _MOST_KEYS_COMPARED = 5000
+_OUTPUT_FOLDER = re.compile(
+    r"(?i)(^|\.)(out(put)?|save|checkpoints?|ckpt|work|default_root)[_-]?(dir|folder)$"
+)
 
 
 def resolve(
@@ -53,8 +62,8 @@ def resolve(
     settings = read_settings(public, folders, mistakes)
     # For `n_trials` alone, null is a value of its own: no limit.
     unlimited = {"n_trials": None} if values.get("n_trials", 0) is None else {}
-    settings = settings.model_copy(update={"wandb": wandb, "given": given, **unlimited})
-    settings = settings.model_copy(update=_defaults(settings))
+    settings = settings.but(wandb=wandb, given=given, **unlimited)
+    settings = settings.but(**_defaults(settings))
     rules = Rules(settings, values, mistakes)
     rules.check(in_python)
     checked = {
@@ -64,7 +73,21 @@ def resolve(
         "remarks": tuple(rules.remarks),
     }
     mistakes.raise_if_any()
-    return settings.model_copy(update=checked)
+    settings = settings.but(**checked)
+    if settings.confirm:
+        require_whole_defaults(settings)
+    return settings
+
+
+def require_whole_defaults(settings: Settings) -> None:
+    """A verdict against the defaults needs a value for each parameter. Raises `Invalid`."""
+    if lacking := left_out_of_defaults(settings)[1]:
+        entries = ", ".join(f"{name}: ..." for name in lacking)
+        message = (
+            f"has no value for {', '.join(lacking)}, and the script cannot be left to use its own,"
+            f" so `confirm` has nothing to compare with; add {{{entries}}}"
+        )
+        raise Invalid(Mistake(("defaults",), message))
 
 
 def _wandb_part(values: Mapping[str, Any]) -> Wandb | None:
@@ -79,6 +102,9 @@ def _defaults(settings: Settings) -> dict[str, Any]:
     """The defaults that depend on other settings."""
     ranks = torchrun_ranks(settings.command or ()) or settings.ranks_per_trial
     defaults: dict[str, Any] = {"gpus_per_trial": float(ranks)}
+    named = tuple(direction_of(metric.name) for metric in settings.metric)
+    if named and all(named):
+        defaults["direction"] = named
     has_an_end = settings.timeout or settings.budget or settings.is_grid
     if has_an_end or ends_by_itself(settings.sampler):
         defaults["n_trials"] = None
@@ -98,6 +124,7 @@ class Rules:
     def __init__(self, settings: Settings, values: Mapping[str, Any], mistakes: Mistakes) -> None:
         self.settings = settings
         self.values = values
+        self.mistakes = mistakes
         self.add = mistakes.add
         self.under = mistakes.under
         self.remarks: list[str] = []
@@ -119,10 +146,13 @@ class Rules:
         self._gpus()
         self._slurm()
         self._memory()
+        declared = [*self.parameters, *self._names_under("derived")]
+        check_expressions(self.settings, self.space, declared, self.mistakes)
         if self.settings.command:
             self._command(self.settings.command)
             self._placeholders(self.settings.command)
             self._micro_batch(self.settings.command)
+            self._side_by_side(self.settings.command)
             self._overrides(self.settings.command)
             self._base_config(self.settings.command)
 
@@ -131,7 +161,7 @@ class Rules:
         enqueued = []
         for index, params in enumerate(self.settings.enqueue):
             with self.under("enqueue", index):
-                enqueued.append(read_params(self.space, params))
+                enqueued.append(self._read_params(params))
         return tuple(enqueued)
 
     def defaults(self) -> dict[str, Any]:
@@ -140,8 +170,13 @@ class Rules:
         for name in sorted(unknown) if self.settings.command else ():
             self.add(("defaults", name), f"is not in `space`; {suggestion(name, self.space)}")
         with self.under("defaults"):
-            return read_params(self.space, self.settings.defaults)
+            return self._read_params(self.settings.defaults)
         return {}
+
+    def _read_params(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        if self.mistakes:  # `require` may have a cycle or an unknown name.
+            return read_params(self.space, params)
+        return self.settings.but(space=self.space).read_params(params)
 
     def _link_conditions(self) -> None:
         """Conditions with a mistake are dropped, so that the other rules can go on."""
@@ -265,7 +300,7 @@ class Rules:
         taken = {*TRIAL_PLACEHOLDERS} - {"seed"}
         if self.settings.micro_batch_of:
             taken.update(BATCH_PLACEHOLDERS)
-        for key in ("space", "fallbacks"):
+        for key in ("space", "fallbacks", "derived"):
             for name in self._names_under(key):
                 if name in taken:
                     self.add((key, name), f"{{{name}}} already means something else; rename it")
@@ -275,6 +310,7 @@ class Rules:
         if not self.parameters and self._has_mistake("space"):
             return
         known = [*self.parameters, *self._names_under("fallbacks"), *TRIAL_PLACEHOLDERS]
+        known += self._names_under("derived")
         if "micro_batch_of" in self.settings.given:
             known += BATCH_PLACEHOLDERS
         optional = optional_names(self.space)
@@ -297,13 +333,30 @@ class Rules:
 
     def _values_written(self, command: Sequence[str]) -> dict[KeyPath, Sequence[Any]]:
         """What `{overrides}` and `{config_file}` must be able to write, by where it is declared."""
-        listed, fallbacks = self.settings.listed_values(), self.settings.fallbacks
-        used = placeholders_of(command, fallbacks)
-        names = [*self.space, *(name for name in fallbacks if name not in used)]
-        return {
-            ("space" if name in self.space else "fallbacks", name): listed.get(name, (1,))
-            for name in sorted(names, key=len)
-        }
+        settings, listed = self.settings, self.settings.listed_values()
+        keys = dict.fromkeys(settings.fallbacks, "fallbacks") | dict.fromkeys(
+            settings.derived, "derived"
+        )
+        used = placeholders_of(command, keys)
+        keys = {name: key for name, key in keys.items() if name not in used}
+        keys |= dict.fromkeys(self.space, "space")
+        return {(keys[name], name): listed.get(name, (1,)) for name in sorted(keys, key=len)}
+
+    def _side_by_side(self, command: Sequence[str]) -> None:
+        settings = self.settings
+        if settings.n_jobs == 1:
+            return
+        for metric in settings.metric:
+            if metric.file and not names_in(metric.file):
+                self.add(
+                    ("metric",),
+                    f"trials that run side by side would read each other's {metric.file}; have the"
+                    f" script write it into {{trial_dir}}, and set `file:"
+                    f' "{{trial_dir}}/{Path(metric.file).name}"`',
+                )
+        if names_a_port(command) and not settings.ray and settings.slurm is None:
+            message = "trials that run side by side cannot share one --master-port"
+            self.add(("command",), f"{message}; remove it, and each gets a free port")
 
     def _overrides(self, command: Sequence[str]) -> None:
         if "{overrides}" not in command or "overrides" in self.parameters:
@@ -324,11 +377,12 @@ class Rules:
             self.add(("base_config",), "has no effect; pass {config_file} in the command")
         try:
             config = read_config_file(file)
-            keys = list(islice(config.paths(), _MOST_KEYS_COMPARED))
+            keys = dict(islice(config.paths(), _MOST_KEYS_COMPARED))
         except (ValueError, RecursionError) as error:
             problem = error if isinstance(error, ValueError) else "has a mapping that merges itself"
             self.add(("base_config",), f"{file.name} {problem}; mend it")
             return
+        self._output_folder(command, file.name, keys)
         for path, values in self._values_written(command).items():
             name = str(path[1])
             try:
@@ -338,13 +392,40 @@ class Rules:
                 continue
             if not all(existed):
                 match = next((key for key in keys if key.endswith(f".{name}")), closest(name, keys))
-                hint = f"; did you mean `{match}`?" if match else ""
-                self.remarks.append(f"{file.name} has no `{name}`, so the key is added{hint}")
+                self._missing_key(path, file.name, match)
+
+    def _output_folder(self, command: Sequence[str], file: str, keys: Mapping[str, str]) -> None:
+        """In one folder, trials would overwrite each other's models or resume from them."""
+        if {"trial_dir", "trial_number"} & self.settings.named_anywhere(command):
+            return
+        taken = {*self.parameters, *self._names_under("derived")}
+        for key, folder in keys.items():
+            # A value such as `runs/${now}` may give each trial a folder of its own.
+            if _OUTPUT_FOLDER.search(key) and key not in taken and re.fullmatch(r"[^{%]+", folder):
+                message = f"{file} has `{key}: {folder}`, so all trials would write to one folder"
+                self.add(("base_config",), f"{message}; add `derived: {{{key}: trial_dir}}`")
+
+    def _missing_key(self, path: KeyPath, file: str, match: str | None) -> None:
+        """A script ignores a misspelt key, and every trial then runs with the file's own value."""
+        name, settings = str(path[1]), self.settings
+        texts = (*settings.derived.values(), *settings.require)
+        has_other_use = any(spelling_of(name) in each.names for each in texts)
+        has_other_use |= name in placeholders_of(settings.command or (), self.parameters)
+        if match and not has_other_use and match not in (*self.parameters, *settings.derived):
+            fix = f"did you mean `{match}`? If the script does read `{name}`, add it to that file"
+            self.add(path, f"{file} has no such key; {fix}")
+        else:
+            self.remarks.append(f"{file} has no `{name}`, so the key is added")
 
     def _micro_batch(self, command: Sequence[str]) -> None:
         path, batch = ("micro_batch_of",), self.settings.micro_batch_of
         if batch and "micro_batch" not in placeholders_of(command):
             self.add(path, "has no effect; pass {micro_batch} and {grad_accum} in the command")
+        elif batch and placeholders_of(command, self.parameters).isdisjoint(
+            ("grad_accum", str(batch), "overrides", "config_file")
+        ):
+            problem = "running out of memory would change the batch size that a trial trains with"
+            self.add(path, f"{problem}; pass {{grad_accum}} in the command too")
         if not isinstance(batch, str):
             return
         if batch not in self.parameters:

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
+from enum import Flag, auto
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
@@ -27,12 +28,20 @@ from sweeper.config import readers
 from sweeper.config.algorithms import Choice, random_start, read_pruner, read_sampler
 from sweeper.config.command import (
     hydra_warnings,
-    names_a_port,
     placeholders_of,
     read_command,
     read_metric,
     read_micro_batch_of,
 )
+from sweeper.config.expressions import (
+    Expression,
+    Requirements,
+    needed_by,
+    read_expression,
+    spelling_of,
+)
+from sweeper.config.names import Direction as Direction
+from sweeper.config.names import is_seed
 from sweeper.config.readers import (
     MAX_DEPTH,
     Invalid,
@@ -50,19 +59,25 @@ from sweeper.config.readers import (
     word,
 )
 from sweeper.config.secrets import HIDDEN, hide_password
-from sweeper.config.space import Choices, Dimension, optional_names, read_choices
+from sweeper.config.space import Choices, Dimension, optional_names, read_choices, read_params
 from sweeper.config.wandb_parameters import Weighted, read_any_dimension
+from sweeper.frozen import Frozen
 from sweeper_workers.command.config_file import FORMATS
-from sweeper_workers.protocol.job import MASKS, Command, Limits, Metric, Reference, Wandb
+from sweeper_workers.protocol.job import (
+    HYDRA_APPLICATION,
+    MASKS,
+    Command,
+    Limits,
+    Metric,
+    Reference,
+    Wandb,
+)
 
-Direction = Literal["minimize", "maximize"]
 StartMethod = Literal["auto", "fork", "spawn"]
 Selection = Literal["auto", "none"] | tuple[str, ...]
 
 _MOST_SEEDS = 1000
-
-
-_MORE_IS_BETTER = re.compile(r"(?<![a-z])(acc|accuracy|auc|auroc|f1|bleu|reward)(?![a-z])", re.I)
+_MOST_PROCESSES = 1024
 
 
 class Tracker(BaseModel):
@@ -227,7 +242,9 @@ def _memory(value: object) -> int:
 
 
 def _n_jobs(value: object) -> int | str:
-    return "auto" if str(value).strip() == "-1" else either("auto", whole(1))(value)
+    return (
+        "auto" if str(value).strip() == "-1" else either("auto", whole(1, _MOST_PROCESSES))(value)
+    )
 
 
 def _env(value: object) -> dict[str, str]:
@@ -344,7 +361,31 @@ def _slurm(value: object) -> dict[str, Any] | None:
     return options
 
 
-class Settings(BaseModel):
+class Trait(Flag):
+    """What else is known of a setting. Every list of keys is derived from these."""
+
+    STEERABLE = auto()
+    """`sweep set` can change it."""
+    LIMITS_ATTEMPTS = auto()
+    """An attempt keeps the value that it started with."""
+    DECIDES_RESULTS = auto()
+    """Results from before a change may not compare with those after it."""
+    SEARCH_ONLY = auto()
+    """A confirmation's runs have its default."""
+    SWEEP_ONLY = auto()
+    """`sweep try` has no use for it."""
+    DESCRIBED = auto()
+    """study.json may hold no more than a description of it, or it names files. No rule ties it to
+    what can be steered."""
+    OF_A_STUDY = auto()
+    """A study that the user passes as `study=` has its own."""
+    NAMED = auto()
+    """A bare name is short for `{name: ...}`."""
+    FLAT = auto()
+    """Its keys are names that may hold dots."""
+
+
+class Settings(Frozen):
     """A sweep's checked settings, as `load_config` or `settings_from` makes them.
 
     Durations are seconds, and sizes are bytes.
@@ -352,50 +393,117 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
 
-    objective: Annotated[str | None, _read(_objective, with_folders=True)] = None
-    objective_args: Annotated[dict[str, Any], _read(mapping(lambda value: value))] = {}
+    objective: Annotated[
+        str | None, _read(_objective, with_folders=True), Trait.DECIDES_RESULTS | Trait.DESCRIBED
+    ] = None
+    objective_args: Annotated[
+        dict[str, Any], _read(mapping(lambda value: value)), Trait.DECIDES_RESULTS | Trait.DESCRIBED
+    ] = {}
     space: Annotated[dict[str, Dimension], _read(mapping(read_any_dimension))] = {}
+    derived: Annotated[
+        dict[str, Expression], _read(mapping(read_expression)), Trait.DECIDES_RESULTS | Trait.FLAT
+    ] = {}
+    require: Annotated[
+        tuple[Expression, ...], _read(several(read_expression)), Trait.SEARCH_ONLY
+    ] = ()
     name: Annotated[str | None, _read(_name)] = None
-    dir: Annotated[str | None, _read(_path)] = None
-    storage: Annotated[str | BaseStorage | None, _read(_storage), Field(repr=False)] = None
-    direction: Annotated[tuple[Direction, ...], _read(_directions)] = ("minimize",)
-    n_trials: Annotated[int | None, _read(whole(1))] = 20
-    timeout: Annotated[float | None, _read(_time_limit)] = None
-    target: Annotated[float | None, _read(readers.real())] = None
-    n_jobs: Annotated[int | Literal["auto"], _read(_n_jobs)] = 1
-    sampler: Annotated[Choice | BaseSampler, _read(read_sampler)] = Choice("tpe")
-    pruner: Annotated[Choice | BasePruner, _read(read_pruner)] = Choice("median")
+    dir: Annotated[str | None, _read(_path), Trait.SEARCH_ONLY] = None
+    storage: Annotated[
+        str | BaseStorage | None,
+        _read(_storage),
+        Field(repr=False),
+        Trait.SEARCH_ONLY | Trait.DESCRIBED | Trait.OF_A_STUDY,
+    ] = None
+    direction: Annotated[tuple[Direction, ...], _read(_directions), Trait.OF_A_STUDY] = (
+        "minimize",
+    )
+    n_trials: Annotated[int | None, _read(whole(1)), Trait.STEERABLE | Trait.SWEEP_ONLY] = 20
+    timeout: Annotated[
+        float | None, _read(_time_limit), Trait.STEERABLE | Trait.SEARCH_ONLY | Trait.SWEEP_ONLY
+    ] = None
+    target: Annotated[
+        float | None, _read(readers.real()), Trait.STEERABLE | Trait.SEARCH_ONLY | Trait.SWEEP_ONLY
+    ] = None
+    n_jobs: Annotated[int | Literal["auto"], _read(_n_jobs), Trait.STEERABLE | Trait.SWEEP_ONLY] = 1
+    sampler: Annotated[
+        Choice | BaseSampler, _read(read_sampler), Trait.SWEEP_ONLY | Trait.OF_A_STUDY | Trait.NAMED
+    ] = Choice("tpe")
+    pruner: Annotated[
+        Choice | BasePruner,
+        _read(read_pruner),
+        Trait.SWEEP_ONLY | Trait.DESCRIBED | Trait.OF_A_STUDY | Trait.NAMED,
+    ] = Choice("median")
     seed: Annotated[int | None, _read(whole(0, 2**32 - 1))] = None
-    enqueue: Annotated[tuple[dict[str, Any], ...], _read(several(mapping(readers.data)))] = ()
-    confirm: Annotated[Confirm | None, _read(read_confirm)] = None
-    budget: Annotated[BudgetSize | None, _read(read_budget)] = None
-    max_step: Annotated[int | None, _read(whole(1))] = None
-    defaults: Annotated[dict[str, Any], _read(mapping(readers.data))] = {}
-    warm_start: Annotated[tuple[str, ...], _read(several(_path))] = ()
-    env: Annotated[dict[str, str], _read(_env), Field(repr=False)] = {}
+    enqueue: Annotated[
+        tuple[dict[str, Any], ...],
+        _read(several(mapping(readers.data))),
+        Trait.SEARCH_ONLY | Trait.SWEEP_ONLY | Trait.FLAT,
+    ] = ()
+    confirm: Annotated[Confirm | None, _read(read_confirm), Trait.SWEEP_ONLY] = None
+    budget: Annotated[
+        BudgetSize | None,
+        _read(read_budget),
+        Trait.STEERABLE | Trait.SEARCH_ONLY | Trait.SWEEP_ONLY,
+    ] = None
+    max_step: Annotated[int | None, _read(whole(1)), Trait.SEARCH_ONLY | Trait.SWEEP_ONLY] = None
+    defaults: Annotated[
+        dict[str, Any],
+        _read(mapping(readers.data)),
+        Trait.SEARCH_ONLY | Trait.SWEEP_ONLY | Trait.FLAT,
+    ] = {}
+    warm_start: Annotated[
+        tuple[str, ...],
+        _read(several(_path)),
+        Trait.SEARCH_ONLY | Trait.SWEEP_ONLY | Trait.DESCRIBED,
+    ] = ()
+    env: Annotated[
+        dict[str, str], _read(_env), Field(repr=False), Trait.DESCRIBED | Trait.FLAT
+    ] = {}
     start_method: Annotated[StartMethod, _read(word(*get_args(StartMethod)))] = "auto"
-    quiet: Annotated[bool, _read(readers.boolean)] = False
-    show_output: Annotated[bool, _read(readers.boolean)] = False
-    trial_timeout: Annotated[float | None, _read(_time_limit)] = None
-    stall_timeout: Annotated[float | None, _read(_time_limit)] = None
-    trial_memory: Annotated[int | None, _read(_memory)] = None
-    grace_period: Annotated[float, _read(readers.duration)] = 10.0
-    retries: Annotated[int, _read(whole())] = 0
-    max_failures: Annotated[int, _read(whole())] = 5
+    quiet: Annotated[bool, _read(readers.boolean), Trait.SWEEP_ONLY] = False
+    show_output: Annotated[bool, _read(readers.boolean), Trait.SWEEP_ONLY] = False
+    trial_timeout: Annotated[
+        float | None, _read(_time_limit), Trait.STEERABLE | Trait.LIMITS_ATTEMPTS
+    ] = None
+    stall_timeout: Annotated[
+        float | None, _read(_time_limit), Trait.STEERABLE | Trait.LIMITS_ATTEMPTS
+    ] = None
+    trial_memory: Annotated[int | None, _read(_memory), Trait.STEERABLE | Trait.LIMITS_ATTEMPTS] = (
+        None
+    )
+    grace_period: Annotated[
+        float, _read(readers.duration), Trait.STEERABLE | Trait.LIMITS_ATTEMPTS
+    ] = 10.0
+    retries: Annotated[int, _read(whole()), Trait.STEERABLE | Trait.SWEEP_ONLY] = 0
+    max_failures: Annotated[int, _read(whole()), Trait.STEERABLE | Trait.SWEEP_ONLY] = 5
     preload: Annotated[Selection, _read(either("auto", either("none", several(_module))))] = "auto"
     gpus: Annotated[Selection, _read(either("auto", either("none", _gpus)))] = "auto"
     gpus_per_trial: Annotated[float | Literal["auto"], _read(either("auto", _gpus_per_trial))] = 1.0
-    memory_grows_with: Annotated[tuple[str, ...], _read(several(label))] = ()
-    command: Annotated[tuple[str, ...] | None, _read(read_command)] = None
-    metric: Annotated[tuple[Metric, ...], _read(several(read_metric))] = ()
-    fallbacks: Annotated[dict[str, tuple[Any, ...]], _read(mapping(read_choices))] = {}
+    memory_grows_with: Annotated[
+        tuple[str, ...], _read(several(label)), Trait.SEARCH_ONLY | Trait.SWEEP_ONLY
+    ] = ()
+    command: Annotated[tuple[str, ...] | None, _read(read_command), Trait.DECIDES_RESULTS] = None
+    metric: Annotated[
+        tuple[Metric, ...], _read(several(read_metric)), Trait.DECIDES_RESULTS | Trait.NAMED
+    ] = ()
+    fallbacks: Annotated[dict[str, tuple[Any, ...]], _read(mapping(read_choices)), Trait.FLAT] = {}
     micro_batch_of: Annotated[str | int | None, _read(read_micro_batch_of)] = None
-    base_config: Annotated[str | None, _read(_base_config, with_folders=True)] = None
-    ranks_per_trial: Annotated[int, _read(whole(1))] = 1
-    keep_best: Annotated[int | Literal["all"], _read(either("all", whole()))] = "all"
-    track: Annotated[tuple[Tracker, ...], _read(several(_tracker))] = ()
-    ray: Annotated[str | None, _read(label)] = None
-    slurm: Annotated[dict[str, Any] | None, _read(_slurm), Field(repr=False)] = None
+    base_config: Annotated[
+        str | None, _read(_base_config, with_folders=True), Trait.DECIDES_RESULTS
+    ] = None
+    ranks_per_trial: Annotated[int, _read(whole(1, _MOST_PROCESSES))] = 1
+    keep_best: Annotated[int | Literal["all"], _read(either("all", whole())), Trait.SWEEP_ONLY] = (
+        "all"
+    )
+    track: Annotated[
+        tuple[Tracker, ...],
+        _read(several(_tracker)),
+        Trait.SEARCH_ONLY | Trait.SWEEP_ONLY | Trait.DESCRIBED | Trait.NAMED,
+    ] = ()
+    ray: Annotated[str | None, _read(label), Trait.SWEEP_ONLY] = None
+    slurm: Annotated[dict[str, Any] | None, _read(_slurm), Field(repr=False), Trait.SWEEP_ONLY] = (
+        None
+    )
 
     wandb: Wandb | None = None
     """Only a W&B sweep file sets it."""
@@ -421,16 +529,43 @@ class Settings(BaseModel):
             grace=self.grace_period,
         )
 
+    @property
+    def requirements(self) -> Requirements:
+        return Requirements(self.require, self.derived)
+
+    def read_params(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        """Parameters that the user chose, as the sampler would draw them. Raises `Invalid`."""
+        drawn = read_params(self.space, params)
+        if unmet := self.requirements.first_unmet(self.real_values(drawn)):
+            raise Invalid(f"breaks `{unmet.text}` of `require`; change one of the two")
+        return drawn
+
+    def unpassed_parameters(self) -> list[str]:
+        """Those that reach the script only if it asks its trial for them."""
+        names = [*self.space, *self.derived]
+        used = placeholders_of(self.command or (), names)
+        is_hydra = (self.objective or "").endswith(f":{HYDRA_APPLICATION}")
+        if self.wandb or is_hydra or (used - {*names}) & {"overrides", "config_file"}:
+            return []
+        if "micro_batch" in used and isinstance(self.micro_batch_of, str):
+            used.add(self.micro_batch_of)
+        used |= {parent for name in used & self.space.keys() for parent in self.space[name].when}
+        passed = (each for name, each in self.derived.items() if name in used)
+        used |= needed_by(passed, self.derived)
+        return [name for name in self.space if used.isdisjoint((name, spelling_of(name)))]
+
     def program(self) -> Command | Reference | None:
         """What a trial runs. None if the objective is a Python object."""
         if self.command is None:
             if not self.objective:
                 return None
-            return _reference_to(self.objective).model_copy(update={"parameters": (*self.space,)})
+            parameters = (*self.space, *self.derived)
+            return _reference_to(self.objective).model_copy(update={"parameters": parameters})
         return Command(
             arguments=self.command,
             metrics=self.metric,
             parameters=tuple(self.space),
+            derived=tuple(self.derived),
             fallbacks=self.fallbacks,
             micro_batch_of=self.micro_batch_of,
             base_config=self.base_config,
@@ -449,12 +584,6 @@ class Settings(BaseModel):
             found.append(
                 "`max_step` has no effect without `budget`; add one, such as `budget: 10x`"
             )
-        if "direction" not in self.given:
-            found += [
-                f"`{metric.name}` is minimized; if more is better, set `direction: maximize`"
-                for metric in self.metric
-                if _MORE_IS_BETTER.search(metric.name)
-            ]
         if not self.command:
             found += [
                 f"`{name}` has the text 'None' as a choice; write `null` for Python's None"
@@ -462,39 +591,32 @@ class Settings(BaseModel):
                 if isinstance(dimension, Choices) and "None" in dimension.values
             ]
         elif not self.wandb:
-            names = [*self.space, *self.fallbacks]
-            used = placeholders_of(self.command, names)
-            if (used - {*names}) & {"overrides", "config_file"}:
-                used.update(names)
-            optional = optional_names(self.space)
-            if "micro_batch" in used and isinstance(self.micro_batch_of, str):
-                used.add(self.micro_batch_of)
-            found += [
-                f"the command never uses `{name}`; add {{{'--' * (name in optional)}{name}}} to it,"
-                " unless the script reads it from `sweeper.current_trial()`"
-                for name in names
-                if name not in used
-            ]
-            if "micro_batch" in used and "grad_accum" not in used:
-                found.append(
-                    "the command has {micro_batch} but no {grad_accum}, so running out of memory"
-                    " changes the batch size that it trains with"
-                )
-            if self.n_jobs != 1 and names_a_port(self.command):
-                found.append(
-                    "the command sets --master-port, which trials that run side by side cannot"
-                    " share; remove it, and each gets a free port"
-                )
-            if self.n_jobs != 1 and "trial_dir" not in used:
-                found.append(
-                    "the command has no {trial_dir}, so trials that run side by side may overwrite"
-                    " each other's files; pass it as the script's output folder"
-                )
+            found += self._command_warnings(self.command)
         found += self._without_effect()
         found += hydra_warnings(self.command or (), self.listed_values())
         if self.confirm:
             found += self.seed_warnings()
         return [printable(warning) for warning in (*self.remarks, *found)]
+
+    def _command_warnings(self, command: Sequence[str]) -> Iterator[str]:
+        used = placeholders_of(command, [*self.space, *self.derived, *self.fallbacks])
+        unused = self.unpassed_parameters()
+        if not (used - {*self.space}) & {"overrides", "config_file"}:
+            unused += (name for name in self.fallbacks if name not in used)
+        for name in unused:
+            placeholder = f"{{{'--' * (name in optional_names(self.space))}{name}}}"
+            yield (
+                f"the command never uses `{name}`; add {placeholder} to it, unless the script"
+                " reads it from `sweeper.current_trial()`"
+            )
+        if self.n_jobs != 1 and "trial_dir" not in self.named_anywhere(command):
+            yield (
+                "the command has no {trial_dir}, so trials that run side by side may overwrite"
+                " each other's files; pass it as the script's output folder"
+            )
+
+    def named_anywhere(self, command: Sequence[str]) -> set[str]:
+        return placeholders_of(command) | needed_by(self.derived.values(), {})
 
     def _without_effect(self) -> Iterator[str]:
         """Settings that another setting overrules."""
@@ -515,12 +637,9 @@ class Settings(BaseModel):
 
     def seed_warnings(self) -> list[str]:
         """Why the fresh seeds of a confirmation may not reach the training."""
-        if "seed" in self.space:
-            return [
-                "`seed` is a parameter, so each finalist is confirmed with the one value that it"
-                " drew; take it out of `space`, and use `trial.seed` or {seed}"
-            ]
-        if self.command and "seed" not in placeholders_of(self.command):
+        if self.command and not any(
+            map(is_seed, (*self.named_anywhere(self.command), *self.space))
+        ):
             return [
                 "the command has no {seed}, so confirmation cannot give its runs their seeds; add"
                 " it, unless the script reads `sweeper.current_trial().seed`"
@@ -539,9 +658,9 @@ class Settings(BaseModel):
         """
         values = self._by_key() | {
             "direction": self.direction[0] if len(self.direction) == 1 else self.direction,
-            "enqueue": [self._real(params) for params in self.enqueue],
+            "enqueue": [self.real_values(params) for params in self.enqueue],
             "confirm": self.confirm and self.confirm._asdict(),
-            "defaults": self._real(self.defaults),
+            "defaults": self.real_values(self.defaults),
             "env": dict.fromkeys(self.env, HIDDEN),
             "metric": [metric.model_dump(exclude_defaults=True) for metric in self.metric],
             "track": [tracker.model_dump(exclude_defaults=True) for tracker in self.track],
@@ -554,7 +673,8 @@ class Settings(BaseModel):
             del values["wandb"]
         return {key: plain(value) for key, value in values.items()}
 
-    def _real(self, drawn: dict[str, Any]) -> dict[str, Any]:
+    def real_values(self, drawn: dict[str, Any]) -> dict[str, Any]:
+        """What a trial gets for these draws."""
         declared = self.space.keys() & drawn.keys()
         return drawn | {name: self.space[name].value_of(drawn[name]) for name in declared}
 
@@ -564,6 +684,17 @@ class Settings(BaseModel):
 
 KEYS = tuple(key for key, field in Settings.model_fields.items() if field.metadata)
 """The settings that a user can give: the fields that have a reader."""
+
+
+def keys_that(trait: Trait) -> tuple[str, ...]:
+    fields = Settings.model_fields.items()
+    marked = ((key, each) for key, field in fields for each in field.metadata)
+    return tuple(key for key, each in marked if isinstance(each, Trait) and trait in each)
+
+
+def defaults_of(trait: Trait) -> dict[str, Any]:
+    return {key: Settings.model_fields[key].get_default() for key in keys_that(trait)}
+
 
 _PYTHON_ONLY = "it is Python only: pass it to `Sweeper(...)` or `Sweeper.from_config(...)`"
 _HINTS = {
@@ -622,6 +753,8 @@ def plain(value: Any, around: tuple[int, ...] = ()) -> Any:
             return value
         case str() | os.PathLike():
             return hide_password(os.fsdecode(value))
+        case Expression():
+            return value.text
         case BudgetSize() | Choice() | Dimension():
             return value.to_plain()
         case BaseSampler() | BasePruner() | BaseStorage():

@@ -200,8 +200,8 @@ class _Translation:
         for key, default in _IMPUTATION.items():
             if given.pop(key, default) != default:
                 self._remark("metric", key)("is ignored; the sampler is given no made-up results")
-        goal = given.pop("goal", "minimize")
-        if goal not in ("minimize", "maximize"):
+        goal = given.pop("goal", None)
+        if goal not in ("minimize", "maximize", None):
             message = f"must be `minimize` or `maximize` (got {goal!r}, which W&B minimises)"
             if not goal.startswith("min"):
                 self._mistakes.add(("metric", "goal"), message)

@@ -17,12 +17,13 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from sweeper.config.settings import Trait, keys_that
 from sweeper.errors import ConfigError, StorageError, SweeperError
 from sweeper.study.layout import StudyFolder, shown, write_atomically
 from sweeper.study.manifest import read_manifest
 from sweeper.study.opening import OpenStudy
 from sweeper.study.reading import is_running, load_study
-from sweeper.study.steering import LIMITS, Checked, SteeringCommand, check_command
+from sweeper.study.steering import Checked, SteeringCommand, check_command
 from sweeper.study.study_dirs import FolderLock, InUse, owner_of
 
 PATIENCE = 60.0
@@ -35,7 +36,8 @@ def send(folder: StudyFolder, command: SteeringCommand) -> list[str]:
     """Returns what to tell the user once the command is stored. Raises if it was not."""
     where, deadline = shown(folder.path), time.monotonic() + PATIENCE
     if folder.is_confirmation:
-        raise ConfigError(f"{where} is a confirmation, which can only be stopped")
+        study = shown(folder.path.parent)
+        raise ConfigError(f"{where} is a confirmation, which needs all its runs; steer {study}")
     try:
         while time.monotonic() < deadline:
             # These are missing, or taken, for a moment when a sweep begins or ends.
@@ -43,8 +45,6 @@ def send(folder: StudyFolder, command: SteeringCommand) -> list[str]:
                 if is_running(folder):
                     return _ask(folder, command, deadline)
                 return _store_for_next_run(folder, command)
-            if is_running(folder.confirmation) and not folder.commands.exists():
-                raise ConfigError(f"{where} is being confirmed; try again once that has ended")
             time.sleep(0.05)
     except PermissionError:
         raise ConfigError(f"only the user who runs {where} can steer it") from None
@@ -156,10 +156,15 @@ class ControlChannel:
         opened = self._opened
         trials = opened.study.get_trials(deepcopy=False)
         checked = check_command(command, opened.manifest, trials, opened.cwd)
-        is_applied = self._apply(command, checked)
-        opened.store_manifest(checked.manifest)
+        before = opened.manifest
+        opened.store_manifest(checked.manifest)  # A kill must not undo what has taken effect.
+        try:
+            is_applied = self._apply(command, checked)
+        except ConfigError:
+            opened.store_manifest(before)
+            raise
         if not is_applied:
             return [*checked.said, "The search is ending, so this applies to its next run."]
-        if checked.settings.keys() & LIMITS:
+        if checked.settings.keys() & keys_that(Trait.LIMITS_ATTEMPTS):
             return [*checked.said, "Attempts that are already running keep their limits."]
         return list(checked.said)

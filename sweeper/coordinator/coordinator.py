@@ -31,27 +31,31 @@ from sweeper.coordinator.control import ControlChannel
 from sweeper.coordinator.event_bus import EventBus
 from sweeper.coordinator.rpc_server import RpcServer
 from sweeper.coordinator.signal_queue import SignalQueue
+from sweeper.coordinator.tasks import Tasks
 from sweeper.coordinator.trial_requests import answer
-from sweeper.coordinator.trial_store import CANCELLED, TrialStore, refuse_jobs_with_carried
+from sweeper.coordinator.trial_store import CANCELLED, refuse_jobs_with_carried
 from sweeper.errors import ConfigError, FolderLost, StorageError
 from sweeper.launchers import base
 from sweeper.launchers.local import LocalLauncher
+from sweeper.objective.source import Source
 from sweeper.resources.leaks import LeakWatch
 from sweeper.scheduler import messages as m
 from sweeper.scheduler.scheduler import Scheduler
-from sweeper.study.layout import StudyFolder, write_atomically
+from sweeper.scheduler.specs import SEARCH, TrialId
+from sweeper.study.layout import write_atomically
 from sweeper.study.metrics import REPORTED, Measurement, MetricsFile
 from sweeper.study.steering import Checked, SteeringCommand
 from sweeper.views import events
 from sweeper_workers.protocol.job import Job
-from sweeper_workers.protocol.messages import TOKEN_SIZE, Report
+from sweeper_workers.protocol.messages import TOKEN_SIZE, FilesUsed, Report
 from sweeper_workers.protocol.orders import Ended, Start, Stop, Usage
 
 _TICK = 0.25
 _LONGEST_GAP = 2.0
 _SWITCH_INTERVAL = 0.001
 """While a draw computes, the loop waits this long for the interpreter after each system call."""
-_MANY = 10**6
+_MOST_EXPECTED = 256
+"""A cluster is asked for no more slots at a time than this."""
 
 
 def count_slots(launcher: base.Launcher, settings: Settings) -> int | None:
@@ -92,13 +96,12 @@ class Coordinator:
     """Connects the scheduler to the launcher, the trials and the study, for one run."""
 
     scheduler: Scheduler
-    store: TrialStore
-    folder: StudyFolder
+    tasks: Tasks
     server: RpcServer
     launcher: base.Launcher
     bus: EventBus
-    seed: int | None
-    source_version: Callable[[], str | None]
+    settings: Settings
+    source: Source
     control: ControlChannel | None = None
 
     def __post_init__(self) -> None:
@@ -106,7 +109,7 @@ class Coordinator:
         self._new_tasks: list[m.Task | m.AskPruner] = []
         self._posted: deque[list[m.Event]] = deque()
         self._commands: deque[tuple[SteeringCommand, Checked, Future[bool]]] = deque()
-        self._settings = self.store.settings
+        self.folder = self.tasks.folder
         self._has_ended = False
         self._clock = _AwakeClock()
         self._files: dict[str, _AttemptFiles] = {}
@@ -118,16 +121,20 @@ class Coordinator:
 
     # The caller's thread.
 
-    def run(self, job: Job, context: base.LaunchContext) -> None:
-        """Returns when the scheduler is done and no process of the run is left."""
+    def run(self, job: Job, context: base.LaunchContext, on_begun: Callable[[], None]) -> None:
+        """Returns when the scheduler is done and no process of the run is left.
+
+        `on_begun` is called once the scheduler knows the studies, before any trial starts.
+        """
         with contextlib.ExitStack() as stack:
             self._wake_reader, self._wake_writer = map(stack.enter_context, socket.socketpair())
             self._wake_writer.setblocking(False)
-            self._signals = SignalQueue(self._wake, lambda: self.store.is_drawing)
+            self._signals = SignalQueue(self._wake, lambda: self.tasks.is_drawing)
             stack.callback(self._signals.close)
             stack.callback(sys.setswitchinterval, sys.getswitchinterval())
             sys.setswitchinterval(_SWITCH_INTERVAL)
-            self._posted.append(self.store.begin())
+            self._handle(self.tasks.begin())
+            on_begun()
             if self.control:
                 self.control.open(self.steer)
             loop = threading.Thread(
@@ -148,11 +155,11 @@ class Coordinator:
             try:
                 task = self._tasks.get(timeout=_TICK)
             except queue.Empty:
-                self.post(self.store.catch_up())
+                self.post(self.tasks.catch_up())
                 continue
             if task is None:
                 return
-            self.post(self.store.perform(task))
+            self.post(self.tasks.perform(task))
 
     def post(self, events: list[m.Event]) -> None:
         """Hand events to the loop, from any thread. They are handled with no other between them."""
@@ -181,7 +188,6 @@ class Coordinator:
         try:
             with contextlib.closing(self.launcher):
                 self.launcher.open(job, context)
-                self._handle(self._posted.popleft())
                 self._advance()
                 while not (self.scheduler.is_done or self._is_abandoned):
                     self._gather()
@@ -223,7 +229,10 @@ class Coordinator:
             except ConfigError as refusal:
                 outcome.set_exception(refusal)
         # Requests come first, so that an attempt's last reports are in before its end is.
-        self._handle(self.server.take())
+        for request in self.server.take():
+            if isinstance(used := request.message, FilesUsed):
+                self.source.learn(used.modules)
+            self._handle([request])
         self._must_poll_launcher = False
         for event in self.launcher.take(readable):
             self._on_launcher_event(event)
@@ -231,20 +240,23 @@ class Coordinator:
     def _on_command(self, command: SteeringCommand, checked: Checked) -> bool:
         """Returns whether it takes effect in this run. A `ConfigError` changes nothing."""
         event: m.Event
+        search = self.tasks.stores.get(SEARCH)
+        if not search and command.kind != "set":
+            return False
         if (number := command.trial) is not None and command.kind == "cancel":
-            if number not in self.scheduler.trials:
+            if (id := TrialId(SEARCH, number)) not in self.scheduler.trials:
                 if checked.is_repeat:
                     return True
                 raise ConfigError(f"trial {number} is not running; it may have just ended")
-            event = m.RuledOut(number, CANCELLED)
+            event = m.RuledOut(id, CANCELLED)
         else:
-            settings, slots = self._settings.model_copy(update=checked.settings), None
-            if settings.n_jobs != self._settings.n_jobs:
-                refuse_jobs_with_carried(self.store.hooks.carried, settings)
+            settings, slots = self.settings.but(**checked.settings), None
+            if settings.n_jobs != self.settings.n_jobs:
+                refuse_jobs_with_carried(search and search.hooks.carried, settings)
                 self.launcher.resize(settings.n_jobs)
                 slots = count_slots(self.launcher, settings)
                 self._must_poll_launcher = True
-            self._settings = settings
+            self.settings = settings
             event = m.Steered(settings, checked.manifest.steering.added, slots)
         for line in checked.said:
             self.bus.display(events.Notice(f"sweep {command.kind}: {line}", warning=False))
@@ -256,7 +268,9 @@ class Coordinator:
             case Ended() | base.Lost():
                 self._handle([m.Exited(event, self._free_disk())])
             case Usage() if (attempt := self.scheduler.attempts.get(event.token)) and attempt.trial:
-                self.bus.display(events.MemoryUsed(attempt.trial.number, event.memory))
+                self.bus.display(
+                    events.MemoryUsed(attempt.trial.id.number, event.memory), attempt.study
+                )
                 self._handle([event])
             case base.LauncherNotice(text, warning):
                 self.bus.display(events.Notice(text, warning))
@@ -273,9 +287,9 @@ class Coordinator:
         """Do what is due without an event: check the folder, tick, and fill the free slots."""
         scheduler, launcher = self.scheduler, self.launcher
         if scheduler.shutdown.is_halting:
-            self.store.is_halting = True
+            self.tasks.is_halting = True
         is_due = time.monotonic() >= self._next_check
-        if not (is_due or (launcher.has_room() and scheduler.demand)):
+        if not (is_due or scheduler.is_idle or (launcher.has_room() and scheduler.demand())):
             return
         self._check_folder_and_socket()
         if is_due:
@@ -283,14 +297,15 @@ class Coordinator:
             if scheduler.shutdown.signal:
                 self._signals.interrupt_draw()
         declined = 0
-        while launcher.has_room() and scheduler.demand and not declined:
+        while launcher.has_room() and scheduler.demand() and not declined:
             token, vacancies = secrets.token_hex(TOKEN_SIZE // 2), launcher.vacancies()
-            seed = secrets.randbits(32) if self.seed is None else self.seed
+            seed = secrets.randbits(32) if self.settings.seed is None else self.settings.seed
             is_short = len(vacancies) + len(scheduler.attempts) < launcher.jobs
             self._handle([m.SlotFree(token, seed, vacancies, is_short and bool(launcher.host))])
             declined = 0 if token in scheduler.attempts else max(1, len(vacancies))
-        # A slot with a faulty GPU is kept, or the cluster would give it out again.
-        launcher.expect(int(min(scheduler.demand + declined, _MANY)))
+        if launcher.host:
+            # A slot with a faulty GPU is kept, or the cluster would give it out again.
+            launcher.expect(scheduler.demand(_MOST_EXPECTED, with_upcoming=True) + declined)
 
     def _check_folder_and_socket(self) -> None:
         is_stopped = False
@@ -298,7 +313,8 @@ class Coordinator:
             self.server.repair()
             if not self.scheduler.shutdown.storage_is_lost:
                 self.folder.check_not_lost()
-                is_stopped = self.folder.stop_request.exists()
+                folders = (store.opened.folder for store in list(self.tasks.stores.values()))
+                is_stopped = any(each.stop_request.exists() for each in {self.folder, *folders})
         except (OSError, FolderLost) as error:
             self._handle([self._failure(error)])
         self._handle([m.Tick(is_stopped, self._all_pending)])
@@ -322,8 +338,10 @@ class Coordinator:
                 self.server.reply(request, reply)
             case m.SaveMeasurement():
                 self._save(action)
-            case m.AskPruner(request, number) if self.store.mirror.can_judge:
-                reply = answer(lambda: self.store.mirror.should_prune(number))
+            case m.AskPruner(request, id) if (
+                mirror := self.tasks.stores[id.study].mirror
+            ).can_judge:
+                reply = answer(lambda: mirror.should_prune(id.number))
                 return [m.PrunerAnswered(request, reply)]
             case m.Task() | m.AskPruner():
                 self._new_tasks.append(action)
@@ -339,15 +357,15 @@ class Coordinator:
         return []
 
     def _start(self, start: m.StartAttempt) -> m.Launched:
-        if start.number is None:
+        if start.trial is None:
             log = self.folder.scratch / f"{secrets.token_hex(8)}.log"
         else:
-            trial = self.folder.trial(start.number)
+            trial = self.tasks.stores[start.trial.study].opened.folder.trial(start.trial.number)
             trial.files.mkdir(parents=True, exist_ok=True)
             log = trial.log
         log.touch()
-        self._files[start.token] = _AttemptFiles(log if start.number is None else None, LeakWatch())
-        source = self.source_version()
+        self._files[start.token] = _AttemptFiles(log if start.trial is None else None, LeakWatch())
+        source = self.source.version()
         order = Start(
             token=start.token,
             log=str(log),
@@ -361,6 +379,7 @@ class Coordinator:
 
     def _save(self, save: m.SaveMeasurement) -> None:
         files, number, message = self._files[save.token], save.assignment.number, save.message
+        store = self.tasks.stores[save.study]
         measurement = Measurement(
             attempt=save.assignment.attempt,
             step=message.step,
@@ -372,13 +391,13 @@ class Coordinator:
         )
         if not files.metrics:
             self.folder.check_not_lost()
-            files.metrics = MetricsFile(self.folder.trial(number).metrics)
+            files.metrics = MetricsFile(store.opened.folder.trial(number).metrics)
         files.metrics.append(measurement)
         if isinstance(message, Report) and self.scheduler.rules.objectives == 1:
-            self.store.mirror.add_report(number, message.step, message.value)
-        self.bus.display(events.Measured(number, measurement))
+            store.mirror.add_report(number, message.step, message.value)
+        self.bus.display(events.Measured(number, measurement), save.study)
         if leak := files.leaks.see(measurement):
-            self.bus.warn(f"trial {number} {leak}")
+            self.bus.warn(f"{TrialId(save.study, number)} {leak}")
 
     def _close(self, token: str) -> None:
         if files := self._files.pop(token, None):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
+from collections import defaultdict, deque
 
 from sweeper.errors import FolderLost
 from sweeper.views import events
+from sweeper.views.event_lines import trial_ended
 from sweeper.views.events import Event, Notice, View
 
 _FREQUENT = events.Measured, events.MemoryUsed
@@ -20,27 +21,34 @@ class EventBus:
     """
 
     def __init__(self, display: View) -> None:
-        self.views: list[View] = []
-        """The views beside the display. They are called on the thread that owns the study."""
+        self.views: defaultdict[str, list[View]] = defaultdict(list)
+        """By study, its views beside the display. They are called on the thread that owns it."""
         self._display = display
+        self._displayed: str | None = None
         self._failed: list[View] = []
         self._backlog: deque[Event] = deque()
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def show(self, event: Event) -> None:
-        """Pass the event to every view."""
+    def show(self, study: str, event: Event) -> None:
+        """Pass the event to every view of that study. The display follows the latest to begin."""
+        if isinstance(event, events.SweepBegan):
+            self._displayed = study
         if isinstance(event, events.SweepEnded):  # The summary must come after all other lines.
             self._stop_thread()
-        self.display(event)
-        if isinstance(event, events.SweepBegan):
+        self.display(event, study)
+        if isinstance(event, events.SweepBegan) and not self._thread:
             self._thread = threading.Thread(target=self._feed, name="sweeper-display", daemon=True)
             self._thread.start()
-        for view in self.views:
+        for view in self.views[study]:
             self._tell(view, event)
 
-    def display(self, event: Event) -> None:
+    def display(self, event: Event, study: str | None = None) -> None:
         """Pass the event to the display alone. While the sweep runs, any thread may call this."""
+        if study not in (None, self._displayed) and not isinstance(event, Notice):
+            if not isinstance(event, events.TrialEnded):
+                return
+            event = Notice(trial_ended(event.trial).plain, warning=False)
         if not self._thread:
             self._tell(self._display, event)
         elif not isinstance(event, _FREQUENT):
@@ -54,7 +62,7 @@ class EventBus:
 
     def close(self) -> None:
         self._stop_thread()
-        views, self.views = self.views, []
+        views = [view for study in list(self.views) for view in self.views.pop(study)]
         for view in (*reversed(views), self._display):  # The display shows the others' errors.
             try:
                 view.close()

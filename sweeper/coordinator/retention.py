@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
+from sweeper.analysis.results import Leaders
 from sweeper.errors import FolderLost
 from sweeper.study.layout import TrialFolder
 from sweeper.study.record import Outcome
 from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.views.results import Leaders
 from sweeper_workers.trial.checkpoints import Checkpoints
 
 
@@ -45,7 +45,7 @@ class FileRetention:
 
     def rank(self, trial: TrialSnapshot) -> None:
         """Remove the files of this trial, or of the one that it displaces."""
-        if not trial.folder or not trial.outcome.has_ended:
+        if not trial.folder or not trial.outcome.has_ended or trial.outcome is Outcome.DOUBTED:
             return
         if self._keep == "all":
             if trial.record.history and trial.record.history[-1].outcome is Outcome.PAUSED:
@@ -84,7 +84,9 @@ class FileRetention:
 def _remove_checkpoints(folder: TrialFolder) -> None:
     """A checkpoint from `mark_checkpoint` is removed only if it lies in `trial.dir`."""
     marked = Checkpoints(folder.checkpoints).last
-    if marked and folder.path.resolve() / "files" in marked.resolve().parents:
+    # The marked path may itself be a link, whose own place counts and not its target's.
+    inside = folder.path.resolve() / "files"
+    if marked and marked.parent.resolve().is_relative_to(inside):
         _remove_entry(marked)
     if _is_real_folder(folder.checkpoints):
         shutil.rmtree(folder.checkpoints)

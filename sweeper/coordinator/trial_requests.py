@@ -20,11 +20,12 @@ from optuna.trial import FrozenTrial
 from sweeper.diagnosis import Verdict
 from sweeper.errors import SweeperError
 from sweeper.resources.ladders import is_same_ladder
-from sweeper.resources.oom_history import MemoryLimits
+from sweeper.scheduler import messages as m
+from sweeper.scheduler.specs import TrialId
 from sweeper.study import internals
 from sweeper.study.layout import TrialFolder
 from sweeper.study.metrics import read_measurements
-from sweeper.study.record import RECORD_KEY, Ladder, Outcome, Record
+from sweeper.study.record import RECORD_KEY, Ladder, Outcome
 from sweeper.views import events
 from sweeper_workers.protocol import messages
 from sweeper_workers.protocol.messages import Answer, Refusal, Reply
@@ -35,11 +36,12 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class OpenTrial:
-    """One of this folder's unfinished trials, as Optuna has it."""
+    """One of this folder's unfinished trials, as Optuna has it. The scheduler has its state."""
 
     live: optuna.Trial
-    record: Record
     folder: TrialFolder
+    real_values: dict[str, Any]
+    derived_values: dict[str, Any]
 
     @property
     def number(self) -> int:
@@ -51,8 +53,8 @@ class OpenTrial:
 
     @property
     def params(self) -> dict[str, Any]:
-        """The parameters as the objective sees them."""
-        return self.so_far.params | self.record.derived
+        """The parameters with their real values."""
+        return self.so_far.params | self.real_values
 
 
 def answer(compute: Callable[[], Any]) -> Reply:
@@ -75,20 +77,20 @@ class TrialRequestHandler:
         self._store = store
         self._study = store.study
 
-    def serve(self, trial: OpenTrial, request: messages.Request, room: MemoryLimits) -> Reply:
+    def serve(self, trial: OpenTrial, task: m.ServeRequest) -> Reply:
         """Answer the request. The reply carries Optuna's warnings, for the trial to raise."""
         with warnings.catch_warnings(record=True) as caught:
-            reply = answer(lambda: self._do(trial, request, room))
+            reply = answer(lambda: self._do(trial, task))
         if caught and isinstance(reply, Answer):
             return Answer(value=reply.value, warnings=tuple(str(each.message) for each in caught))
         return reply
 
-    def _do(self, trial: OpenTrial, request: messages.Request, room: MemoryLimits) -> Any:
-        match request:
+    def _do(self, trial: OpenTrial, task: m.ServeRequest) -> Any:
+        match request := task.request.message:
             case messages.Suggest():
-                return self._suggest(trial, request, room)
+                return self._suggest(trial, request, task)
             case messages.GetFallback():
-                return self._choose_fallback(trial, request, room)
+                return self._choose_fallback(trial, request, task)
             case messages.Read(what=what):
                 return base64.b64encode(pickle.dumps(self._read(trial, what))).decode()
             case messages.SetUserAttr(of=of, key=key, value=value):
@@ -105,15 +107,15 @@ class TrialRequestHandler:
                 self._study.stop()
         return None
 
-    def _suggest(self, trial: OpenTrial, request: messages.Suggest, room: MemoryLimits) -> Any:
+    def _suggest(self, trial: OpenTrial, request: messages.Suggest, task: m.ServeRequest) -> Any:
         distribution = json_to_distribution(request.distribution)
         is_new = request.name not in trial.so_far.params
-        value = self._store.suggest(trial, request.name, distribution)
+        value = self._store.drawing.suggest(trial, request.name, distribution)
         if is_new:
             self._store.show(events.ParamsDrawn(trial.number, trial.params))
-            is_first_attempt = trial.record.attempts == 1
+            is_first_attempt = task.record.attempts == 1
             if is_first_attempt and (
-                reason := self._store.oom_history.rules_out(trial.so_far, room)
+                reason := self._store.oom_history.rules_out(trial.so_far, task.room)
             ):
                 self._store.rule_out(trial, Verdict(Outcome.SKIPPED, reason=reason))
         if isinstance(distribution, CategoricalDistribution):
@@ -121,12 +123,13 @@ class TrialRequestHandler:
         return value if isinstance(value, int) else float(value)
 
     def _choose_fallback(
-        self, trial: OpenTrial, request: messages.GetFallback, room: MemoryLimits
+        self, trial: OpenTrial, request: messages.GetFallback, task: m.ServeRequest
     ) -> int:
         ladder = Ladder(name=request.name, kind=request.kind, options=request.options)
-        rung = self._store.oom_history.choose_rung(trial.so_far, trial.record.rung, ladder, room)
-        if rung != trial.record.rung:
-            self._store.store(trial, trial.record.but(rung=rung))
+        before = task.record.rung
+        rung = self._store.oom_history.choose_rung(trial.so_far, before, ladder, task.room)
+        if rung != before:
+            self._store.events.append(m.RungChosen(TrialId(task.study, task.number), rung))
         return next(held.position for held in rung if is_same_ladder(held, ladder))
 
     def _set_system_attr(self, trial: OpenTrial, request: messages.SetSystemAttr) -> None:
@@ -143,7 +146,7 @@ class TrialRequestHandler:
     def _read(self, trial: OpenTrial, what: messages.Readable) -> Any:
         study = self._study
         readers: dict[str, Callable[[], Any]] = {
-            "params": lambda: trial.params,
+            "params": lambda: trial.params | trial.derived_values,
             "reports": lambda: trial.so_far.intermediate_values,
             "logged": lambda: _logged(trial),
             "trial": lambda: internals.storage_of(study).get_trial(internals.id_of(trial.live)),

@@ -9,7 +9,6 @@ from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.config.settings import Settings
 from sweeper.study import internals
-from sweeper.study.record import record_of
 
 
 class UnusedSettings:
@@ -38,9 +37,6 @@ class UnusedSettings:
         for name in sorted(undrawn):
             problem = f"was to run with `{name}`, but never drew it; check the spelling"
             yield f"params.{name}", f"{it} {problem}"
-        if undrawn and (record := record_of(trial)) and record.is_defaults:
-            problem = "left a part of `defaults` unused, so nothing is compared with it"
-            yield "defaults", f"{it} {problem}"
         has_pruner = "pruner" in settings.given and not isinstance(pruner, NopPruner)
         if has_pruner and not trial.intermediate_values:
             yield "pruner", f"{it} reported no value with a step, so `pruner` had nothing to judge"

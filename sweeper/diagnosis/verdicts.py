@@ -33,6 +33,14 @@ class Verdict:
     broken_gpu: bool = False
     """The message blames the GPU itself, and not a kernel."""
 
+    def was_out_of_disk(self, free: float) -> bool:
+        """Whether a full disk made the attempt fail. `free` is the bytes that are left now.
+
+        A trial that names a full disk may have removed its partial file since, so more may be free.
+        On a disk that is quite full, a trial may have had no room to write its error.
+        """
+        return self.outcome.is_fault and free < (2**30 if self.disk_full else 2**16)
+
 
 def quote(text: str) -> str:
     """The text's first line, made safe to print. If it ends in a colon, the second follows."""

@@ -9,14 +9,16 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
 from sweeper.objective import bytecode
+from sweeper_workers.command.site.sweeper_watch import digest_of
 from sweeper_workers.libraries import is_library_file, top_of
 from sweeper_workers.protocol.job import Command, Reference
 from sweeper_workers.trial.loading import globals_of, innermost
@@ -58,20 +60,42 @@ def modules_run_by(command: Command) -> list[str]:
 
 
 class Source:
-    """Hashes the objective's files, and reads them again only when they have been touched."""
+    """Hashes the objective's files, and reads them again only when they have been touched.
 
-    def __init__(self, objective: Any | Reference | Command, cwd: Path) -> None:
+    The modules that trials turn out to import count as far as they differ from what was first
+    seen of them. So learning of a module leaves the version as it is, and editing it does not.
+    """
+
+    def __init__(
+        self, objective: Any | Reference | Command, cwd: Path, modules: Mapping[str, str] = {}
+    ) -> None:
+        self.modules = dict(modules)
+        """By its path from `cwd`, the digest that each of the user's modules first had."""
+        self.on_learned: Callable[[Mapping[str, str]], None] = lambda modules: None
+        self._cwd = cwd
         self._files = _files_of(objective, cwd)
         self._stamps: list[tuple[int, ...] | None] = []
         self._version: str | None = None
+        self._code: list[bytes] = []
         if not self._files and not isinstance(objective, Reference | Command):
-            self._version = _digest(sorted(map(_fingerprint, _code_of(objective))))
+            self._code = sorted(map(_fingerprint, _code_of(objective)))
+            self._version = _digest(self._code)
+
+    def learn(self, modules: Mapping[str, str]) -> None:
+        known = {*self.modules, *(os.path.relpath(file, self._cwd) for file in self._files)}
+        named = {os.path.relpath(path, self._cwd): digest for path, digest in modules.items()}
+        if new := {path: digest for path, digest in named.items() if path not in known}:
+            self.modules |= new
+            self.on_learned(self.modules)
 
     def version(self) -> str | None:
         """A short hash of what the next attempt would run, or None if that cannot be read."""
-        if (stamps := [_stamp(file) for file in self._files]) != self._stamps:
+        modules = {self._cwd / path: first for path, first in sorted(self.modules.items())}
+        if (stamps := [_stamp(file) for file in (*self._files, *modules)]) != self._stamps:
             self._stamps = stamps
-            self._version = _digest(map(_contents, self._files))
+            now = {file: digest_of(_contents(file)) for file in modules}
+            edits = (now[file].encode() for file, first in modules.items() if now[file] != first)
+            self._version = _digest((*self._code, *map(_contents, self._files), *edits))
         return self._version
 
 

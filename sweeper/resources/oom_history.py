@@ -103,7 +103,7 @@ class OomHistory:
     def _predict_misfit(self, trial: FrozenTrial, rung: Rung, room: MemoryLimits) -> str | None:
         """Why the trial is very unlikely to fit on this rung, going by the peaks of others."""
         record = record_of(trial) if self._peaks else None
-        if not record or record.replaces is not None or record.is_users_choice:
+        if not record or record.replaces is not None or (record.is_defaults or record.added):
             return None
         shape = self._shape(trial, record)
         if not (sizes := self._sizes(shape, rung)):
@@ -195,7 +195,7 @@ class OomHistory:
         }
         return drawn | {
             name: value
-            for name, value in (record.derived if record else {}).items()
+            for name, value in (record.real_values if record else {}).items()
             if name in drawn or not isinstance(value, float)
         }
 

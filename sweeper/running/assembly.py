@@ -1,35 +1,39 @@
-"""Builds a coordinator around an open study, runs it to its end, and takes it apart."""
+"""Puts a run together: the one place for a sweep, a confirmation and a single trial."""
 
 from __future__ import annotations
 
-import math
+import json
+import shlex
 import time
-from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from typing import Any
 
-from optuna.pruners import NopPruner
-
-from sweeper.config.settings import Settings
 from sweeper.coordinator.control import ControlChannel
 from sweeper.coordinator.coordinator import Coordinator
 from sweeper.coordinator.event_bus import EventBus
 from sweeper.coordinator.rpc_server import RpcServer
-from sweeper.coordinator.trial_store import TrialStore
+from sweeper.coordinator.tasks import Tasks
+from sweeper.coordinator.trial_store import Hooks, TrialStore
+from sweeper.errors import Doubt, SweeperError
 from sweeper.launchers import early_start
 from sweeper.launchers.base import LaunchContext, Launcher, ResourceRequest
 from sweeper.launchers.local import LocalLauncher
 from sweeper.objective.source import Source
 from sweeper.running.program import Program
-from sweeper.scheduler.budget import Budget
-from sweeper.scheduler.policies.budgeted import BudgetedSearch
+from sweeper.scheduler.checks.edits import EditedCode
+from sweeper.scheduler.checks.shared_files import SharedFiles
 from sweeper.scheduler.policies.gpu_sharing import GpuSharing
+from sweeper.scheduler.policies.gpus import GpuChoice
+from sweeper.scheduler.policies.retries import Retries
+from sweeper.scheduler.policy import Policy
 from sweeper.scheduler.scheduler import Scheduler, SchedulerSettings
-from sweeper.study.layout import shown
+from sweeper.study import internals
+from sweeper.study.layout import shown, write_atomically
 from sweeper.study.opening import OpenStudy
-from sweeper.study.record import Outcome
 from sweeper.study.snapshot import StudySnapshot
+from sweeper.views.events import View
 
 
 def make_launcher(program: Program) -> Launcher:
@@ -56,108 +60,98 @@ def make_launcher(program: Program) -> Launcher:
     return LocalLauncher(needs)
 
 
-@dataclass
-class SourceWatch:
-    """Warns once if the objective's source is not what the latest trial ran."""
+class Run:
+    """One launcher and one scheduler, for all the studies of a folder. Close it in the end."""
 
-    source: Source
-    known: str | None
-    warn: Callable[[str], None]
-    _warned: bool = False
-
-    def version(self) -> str | None:
-        version = self.source.version()
-        if version and self.known not in (None, version) and not self._warned:
-            self._warned = True
-            self.warn(
-                "the objective's source has changed since the latest trial, so results may not "
-                "be comparable; each trial records the version it ran, and --fresh starts anew"
+    def __init__(
+        self, program: Program, opened: OpenStudy, launcher: Launcher, display: View
+    ) -> None:
+        settings = opened.settings
+        self.program, self.opened, self.launcher = program, opened, launcher
+        self.held = ExitStack()
+        self.bus = self.held.enter_context(closing(EventBus(display)))
+        self.tasks = Tasks(opened.folder)
+        self.gpus = GpuChoice()
+        self.source = _source_of(program, opened)
+        self.scheduler = Scheduler(
+            SchedulerSettings(
+                limits=settings.limits,
+                command=settings.command is not None,
+                ranks=settings.ranks_per_trial,
+                objectives=len(opened.study.directions),
+                folder=shown(opened.folder.path),
             )
-        self.known = version or self.known
-        return version
-
-
-def prepare_search(
-    settings: Settings, opened: OpenStudy, *, is_users_study: bool
-) -> list[dict[str, Any]]:
-    """Read `warm_start`, and under a `budget` set the sampler. Returns parameters to try first."""
-    if not (settings.warm_start or settings.budget):
-        return []
-    # These import scipy, which other sweeps need not wait for.
-    from sweeper.search.sampler import CurveSampler
-    from sweeper.search.warm_start import warm_start_of
-
-    study = opened.study
-    warm = warm_start_of(settings, opened.cwd)
-    opened.warnings += warm.warnings
-    if settings.budget and not is_users_study and "sampler" not in settings.given:
-        study.sampler = CurveSampler(settings.seed)
-    if settings.budget and not isinstance(study.pruner, NopPruner):
-        opened.warnings.append(
-            "the study's own pruner is not used, as `budget` stops trials itself"
         )
-    return warm.first
+
+    def add_study(
+        self, name: str, opened: OpenStudy, hooks: Hooks, views: Iterable[View] = ()
+    ) -> TrialStore:
+        self.held.enter_context(internals.stoppable(opened.study))
+        self.bus.views[name] = list(views)
+        store = TrialStore(name, opened, partial(self.bus.show, name), hooks)
+        self.tasks.stores[name] = store
+        return store
+
+    def execute(
+        self,
+        study: StudySnapshot,
+        policies: Sequence[Policy],
+        *,
+        on_begun: Callable[[], None] = lambda: None,
+        steerable: bool = True,
+        **job_changes: Any,
+    ) -> None:
+        """Returns when no process of the run is left. `scheduler.shutdown` then says why it ended.
+
+        `study` is the folder's own, as this run found it.
+        """
+        program, opened, settings = self.program, self.opened, self.opened.settings
+        if settings.gpus_per_trial == "auto":
+            peaks = (trial.record.peak_gpu_memory for trial in study.trials if trial.values)
+            self.gpus.sharing = GpuSharing(filter(None, peaks))
+        checks = SharedFiles(settings, study.trials, time.time()), EditedCode(study.trials)
+        self.scheduler.policies = [self.gpus, Retries(settings.retries), *checks, *policies]
+        identity, scratch = f"{opened.cwd} {program.identity}", str(opened.folder.scratch)
+        context = LaunchContext(identity, self.source.version(), scratch)
+        with ExitStack() as stack:
+            server = stack.enter_context(closing(RpcServer(self.launcher.host)))
+            control = stack.enter_context(closing(ControlChannel(opened))) if steerable else None
+            job_changes["private_folder"] = server.private_folder
+            job = program.job(opened, server.endpoint).model_copy(update=job_changes)
+            parts = self.scheduler, self.tasks, server, self.launcher, self.bus
+            Coordinator(*parts, settings, self.source, control).run(job, context, on_begun)
+
+    def withdraw_doubted(self, doubt: Doubt) -> str:
+        """Take back the values that the doubt concerns. Returns what to tell the user."""
+        told, kept = str(doubt), False
+        for name, store in self.tasks.stores.items():
+            numbers = {number for study, number in doubt.trials if study == name}
+            kept |= not store.withdraw(numbers, doubt.headline)
+        manifest = self.opened.manifest.but(doubt=told, doubts_direction=doubt.is_of_direction)
+        self.opened.store_manifest(manifest)
+        if kept:
+            return f"{told}\nThis storage cannot take those values back, so mend it in a new study."
+        return f"{told}\nOnce that is mended, {self._how_to_go_on()}. Sound trials are kept."
+
+    def close(self) -> None:
+        self.held.close()
+
+    def _how_to_go_on(self) -> str:
+        """`sweep resume` would not see an edit of the config."""
+        config = None if self.program.in_python else self.program.origin.config
+        return f"run `sweep start {shlex.quote(shown(config))}` again" if config else "run it again"
 
 
-def make_scheduler(
-    program: Program, store: TrialStore, study: StudySnapshot, slots: int = 1
-) -> Scheduler:
-    """`study` is as this run found it."""
-    settings = program.settings
-    rules = SchedulerSettings(
-        limits=settings.limits,
-        command=settings.command is not None,
-        ranks=settings.ranks_per_trial,
-        objectives=len(study.directions),
-        retries=settings.retries,
-        prunes=not isinstance(store.study.pruner, NopPruner),
-        began=(began := time.monotonic()),
-        deadline=began + (settings.timeout or math.inf),
-        folder=shown(study.folder.path),
-    )
-    has_success = any(trial.values for trial in study.trials)
-    budget = Budget(
-        settings.n_trials, settings.max_failures, study.spent, has_success, store.supply()
-    )
-    if size := settings.budget:
-        minimize = study.directions[0] == "minimize"
-        slots = 1 if settings.gpus_per_trial == "auto" else slots  # It grows as trials start.
-        budget.search = BudgetedSearch(size.total, size.unit, settings.max_step, minimize, slots)
-        stored = store.study.get_trials(deepcopy=False)
-        for trial in study.trials:
-            if trial.folder and trial.outcome is not Outcome.DOUBTED:
-                budget.replay(trial, stored[trial.number].intermediate_values)
-        budget.restore_spending(store.stored_spending())
-    scheduler = Scheduler(rules, budget, {n: t.record for n, t in store.unfinished.items()})
-    if settings.gpus_per_trial == "auto":
-        peaks = (trial.record.peak_gpu_memory for trial in study.trials if trial.values)
-        scheduler.gpu_sharing = GpuSharing(filter(None, peaks))
-    return scheduler
+def _source_of(program: Program, opened: OpenStudy) -> Source:
+    """A folder remembers the user's modules, so that an edit between two runs is noticed too."""
+    file, modules = opened.folder.modules, {}
+    with suppress(OSError, ValueError):
+        modules = json.loads(file.read_bytes())
 
+    def remember(modules: Mapping[str, str]) -> None:
+        with suppress(OSError, SweeperError):  # The loop notices a full disk or a lost folder.
+            write_atomically(file, json.dumps(modules, indent=1).encode())
 
-def run_coordinator(
-    program: Program,
-    opened: OpenStudy,
-    store: TrialStore,
-    scheduler: Scheduler,
-    launcher: Launcher,
-    bus: EventBus,
-    control: ControlChannel | None = None,
-    **job_changes: Any,
-) -> None:
-    """Returns when no process of the run is left. `scheduler.shutdown` then says why it ended."""
-    folder = opened.folder
-    watch = SourceWatch(Source(program.objective, opened.cwd), store.latest_source, bus.warn)
-    context = LaunchContext(
-        objective=f"{opened.cwd} {program.identity}",
-        source=watch.version(),
-        scratch=str(folder.scratch),
-    )
-    with closing(RpcServer(launcher.host)) as server:
-        job_changes["private_folder"] = server.private_folder
-        job = program.job(opened, server.endpoint).model_copy(update=job_changes)
-        seed = program.settings.seed
-        coordinator = Coordinator(
-            scheduler, store, folder, server, launcher, bus, seed, watch.version, control
-        )
-        coordinator.run(job, context)
+    source = Source(program.objective, opened.cwd, modules)
+    source.on_learned = remember
+    return source

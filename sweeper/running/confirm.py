@@ -1,32 +1,31 @@
-"""Runs a study's confirmation: its finalists again on fresh seeds, as a second study."""
+"""Plans a confirmation, keeps its runs in a study of their own, and writes the winner's files."""
 
 from __future__ import annotations
 
-import itertools
-import math
 import secrets
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
+from sweeper.analysis import confirmed
+from sweeper.analysis.confirmation import ConfirmationPlan, fresh_seeds
+from sweeper.analysis.confirmed import Confirmed
+from sweeper.analysis.results import group_failures, ranked_trials
 from sweeper.config.algorithms import Choice
 from sweeper.config.readers import Invalid
-from sweeper.config.settings import Confirm, Settings, read_confirm
-from sweeper.config.space import Choices, Dimension
-from sweeper.coordinator.coordinator import count_slots
-from sweeper.coordinator.event_bus import EventBus
+from sweeper.config.settings import Confirm, Trait, defaults_of, read_confirm
 from sweeper.coordinator.retention import FileRetention
-from sweeper.coordinator.trial_store import Hooks, TrialStore, defaults_are_due
-from sweeper.errors import ConfigError, SweepFailed
+from sweeper.coordinator.trial_store import Hooks, TrialStore
+from sweeper.errors import ConfigError, Doubt, SweepFailed
+from sweeper.formatting import counted
 from sweeper.objective.globals import CarriedGlobals
-from sweeper.objective.source import Source
-from sweeper.running.assembly import make_launcher, make_scheduler, run_coordinator
+from sweeper.running.assembly import Run, make_launcher
 from sweeper.running.program import Program
-from sweeper.search.confirmation import ConfirmationPlan, Run, fresh_seeds
-from sweeper.study import internals
+from sweeper.scheduler import messages as m
+from sweeper.scheduler.policies.confirmation import CONFIRMATION, ConfirmationRuns, Planned
+from sweeper.scheduler.policies.defaults import defaults_are_due
 from sweeper.study.history import program_changes
 from sweeper.study.layout import StudyFolder, shown
 from sweeper.study.manifest import read_manifest, stored_settings
@@ -36,32 +35,15 @@ from sweeper.study.record import CONFIRMS
 from sweeper.study.snapshot import State, StudySnapshot, TrialSnapshot
 from sweeper.study.steering import take_up_commands
 from sweeper.study.study_dirs import FolderLock
-from sweeper.views import confirmed, events
-from sweeper.views.confirmed import Confirmed
+from sweeper.views import events
 from sweeper.views.exports import ExportsView, export_winner
-from sweeper.views.formatting import counted
 from sweeper.views.progress import progress_view
 from sweeper.views.report import write_report
-from sweeper.views.results import attributes_of, group_failures, ranked_trials
-
-_OF_THE_SEARCH_ONLY = (
-    "dir",
-    "storage",
-    "timeout",
-    "target",
-    "enqueue",
-    "budget",
-    "max_step",
-    "defaults",
-    "warm_start",
-    "memory_grows_with",
-    "track",
-)
 
 
 @dataclass(frozen=True)
 class ConfirmRequest:
-    """What to confirm. A number left out is that of the last confirmation, or of the settings."""
+    """What to confirm. A number left out is that of the last confirmation, or of the setting."""
 
     top: int | None = None
     seeds: int | None = None
@@ -86,36 +68,70 @@ def confirm_ended_study(
     request: ConfirmRequest,
     read: Callable[[], StudySnapshot],
 ) -> Confirmed | None:
-    """For `sweep confirm` and `Sweeper.confirm`. Returns None if it was stopped before its end."""
+    """For `sweep confirm` and `Sweeper.confirm`. Returns None if it was stopped before its end.
+
+    The search's own storage is only read.
+    """
     program.check()
     refuse_confirmation_folder(folder)
-    with disk_errors():
-        lock = FolderLock(folder)
-    try:
-        manifest = read_manifest(folder)
+    with ExitStack() as stack:
+        with disk_errors():
+            stack.callback(FolderLock(folder).release)
+        manifest, settings = read_manifest(folder), program.settings
         assert manifest
         cwd = manifest.working_directory(folder)
-        if changed := program_changes(manifest, program.settings, program.origin, cwd):
+        if changed := program_changes(manifest, settings, program.origin, cwd):
             raise ConfigError(
                 f"{shown(folder.path)} was searched with another program ({'; '.join(changed)});"
                 " confirm it with that one"
             )
         if program.in_python:  # A script's keywords lack what `sweep set` has changed.
-            given = tuple(program.settings.given)
-            stated = manifest.but(settings=stored_settings(program.settings, cwd), given=given)
-            _, settings, _ = take_up_commands(
-                manifest, stated, program.settings, cwd, is_resumed=False
-            )
+            stated = manifest.but(settings=stored_settings(settings, cwd), given=(*settings.given,))
+            settings = take_up_commands(manifest, stated, settings, cwd, is_resumed=False)[1]
             program = replace(program, settings=settings)
         study = read()
-        if defaults_are_due(study.study, manifest.owner, program.settings.defaults):
-            raise ConfigError(
-                f"{study.name} has not run these `defaults` yet; run the sweep again, which tries"
-                " them even if it is finished, and then confirm"
-            )
-        return confirm_study(program, study, cwd, request)
-    finally:
-        lock.release()
+        _refuse_unfit(study, program)
+        launcher = stack.enter_context(closing(make_launcher(program)))
+        display = progress_view(quiet=settings.quiet, show_output=settings.show_output)
+        opened = OpenStudy(folder, manifest, cwd, study.study, settings)
+        run = stack.enter_context(closing(Run(program, opened, launcher, display)))
+        confirming = Confirming(run, request, lambda: study)
+
+        run.execute(study, [confirming.policy])
+
+        shutdown = run.scheduler.shutdown
+        doubt = run.withdraw_doubted(shutdown.error) if isinstance(shutdown.error, Doubt) else None
+        if shutdown.storage_is_lost or not confirming.end(quietly=bool(doubt)):
+            if doubt:
+                raise ConfigError(doubt)
+            shutdown.raise_if_cut_short()
+            return None
+        confirming.raise_if_all_failed()
+        if manifest.doubt:
+            opened.store_manifest(opened.manifest.but(doubt=None))
+        with disk_errors():
+            write_report(study)
+    return confirmed.read_confirmed(study)
+
+
+def _refuse_unfit(study: StudySnapshot, program: Program) -> None:
+    if len(study.directions) > 1:
+        raise ConfigError(
+            f"{study.name} has several objectives, so no one trial can win; choose from its Pareto"
+            " front with `sweep top`"
+        )
+    if study.doubts_direction:
+        raise ConfigError(str(study.doubt))
+    if defaults_are_due(program.settings, study):
+        raise ConfigError(
+            f"{study.name} has not run these `defaults` yet; run the sweep again, which tries them"
+            " even if it is finished, and then confirm"
+        )
+    if not ranked_trials(study):
+        raise ConfigError(
+            f"{study.name} has no completed trial to confirm, or none that keeps its constraints;"
+            " let the search run first"
+        )
 
 
 def refuse_confirmation_folder(folder: StudyFolder) -> None:
@@ -127,120 +143,145 @@ def refuse_confirmation_folder(folder: StudyFolder) -> None:
         )
 
 
-def confirm_study(
-    program: Program, study: StudySnapshot, cwd: Path, request: ConfirmRequest
-) -> Confirmed | None:
-    """Runs what is missing, and writes the winner's files. The caller holds the study's lock."""
-    if len(study.directions) > 1:
-        raise ConfigError(
-            f"{study.name} has several objectives, so no one trial can win; choose from its Pareto"
-            " front with `sweep top`"
-        )
-    if not ranked_trials(study):
-        raise ConfigError(
-            f"{study.name} has no completed trial to confirm, or none that keeps its constraints;"
-            " let the search run first"
-        )
-    folder = study.folder.confirmation
-    earlier = read_study(folder.path) if folder.manifest.exists() else None
-    last_asked = Confirm(**earlier.settings["confirm"]) if earlier else program.settings.confirm
-    last_asked = last_asked or Confirm()
-    asked = Confirm(request.top or last_asked.top, request.seeds or last_asked.seeds)
-    planner = _RunPlanner(study, earlier, asked, program.settings.seed)
-    if why_anew := earlier and _why_of_no_use(earlier, program, cwd, bool(planner.missing())):
-        planner = _RunPlanner(study, None, asked, program.settings.seed)
-    settings = _settings_of_runs(program.settings, planner, asked)
-    opened = open_study(settings, program.origin, folder=folder, fresh=bool(why_anew), cwd=cwd)
-    if why_anew:
-        opened.warnings.append(f"the confirmation begins anew, because {why_anew}")
-    state: State = "interrupted"
-    try:
-        confirmed.store_plan(opened.study, planner.plan)
-        if planner.missing():
-            with disk_errors():
-                export_winner(study.folder.path, None)
-            _run(replace(program, settings=settings), opened, planner, request)
-        state = "stopped" if planner.missing() else "finished"
-    finally:
-        opened.close(state)
-    if state == "stopped":
-        return None
-    if not (result := confirmed.read_confirmed(study)):
-        raise SweepFailed(_why_all_failed(study, planner), opened.study)
-    with disk_errors():
-        export_winner(study.folder.path, result)
-        write_report(study)
-    return result
-
-
-def _why_of_no_use(
-    earlier: StudySnapshot, program: Program, cwd: Path, needs_more_runs: bool
-) -> str | None:
-    """None if the earlier confirmation's runs may count."""
-    manifest = read_manifest(earlier.folder)
-    assert manifest
-    # One failure among the first runs of a confirmation that was cut short is a result.
-    if earlier.state == "finished" and not any(run.values for run in earlier.trials):
-        return "all its earlier runs failed"
-    source = Source(program.objective, cwd).version() if needs_more_runs else None
-    is_edited = confirmed.are_of_several_programs(earlier.trials, source)
-    if is_edited or program_changes(manifest, program.settings, program.origin, cwd):
-        return "the objective has changed since some of its runs"
-    return None
-
-
-class _RunPlanner:
-    """Queues runs only as slots come free, so that a finalist that is dropped costs no more."""
+class Confirming:
+    """What the confirmation's policy needs done outside the loop, within a run."""
 
     def __init__(
-        self, study: StudySnapshot, earlier: StudySnapshot | None, asked: Confirm, seed: int | None
+        self, run: Run, request: ConfirmRequest, search: Callable[[], StudySnapshot]
     ) -> None:
-        self.study = study
-        self.searched = {trial.number: trial for trial in study.trials}
-        self.runs = confirmed.runs_of(earlier.trials if earlier else ())
+        top, seeds = request.top or Confirm().top, request.seeds or Confirm().seeds
+        self.policy = ConfirmationRuns(self._begin, (top + 1) * seeds)
+        self._run, self._request, self._search = run, request, search
+        self._store: TrialStore | None = None
+        self._state: State = "interrupted"
+        self._has_begun = self._is_shown = False
+        self._held = run.held.enter_context(ExitStack())
+
+    def end(self, *, quietly: bool = False) -> bool:
+        """Close the study of the runs, and write the winner's files. False if runs are missing."""
+        if not self._store:
+            return self._has_begun
+        store, self._store, study = self._store, None, self._search()
+        plan = confirmed.stored_plan(runs := store.snapshot("running"))
+        assert plan
+        self._runs, shutdown = runs, self._run.scheduler.shutdown
+        is_whole = not confirmed.state_of(plan, confirmed.runs_of(runs.trials)).missing()
+        self._state = "finished" if is_whole else shutdown.state(work_left=True)
+        if self._is_shown:
+            store.show(events.SweepEnded(replace(runs, state=self._state)))
+        if not (is_whole or quietly):
+            store.show(events.Notice(f"To go on: {confirmed.way_to_confirm(study)}", False))
+        self._held.close()
+        with disk_errors():
+            export_winner(study.folder.path, confirmed.read_confirmed(study))
+        return is_whole
+
+    def raise_if_all_failed(self) -> None:
+        if self._state == "finished" and not any(run.values for run in self._runs.trials):
+            told = "no run of the confirmation gave a value"
+            for group in group_failures(self._runs.trials)[:1]:
+                reason = group.example.record.reason
+                told += f"; {len(group.trials)} ended as {group.outcome}: {reason}"
+            again = confirmed.way_to_confirm(self._search())
+            raise SweepFailed(f"{told}\nOnce that is mended: {again}", self._runs.study)
+
+    def _begin(self) -> list[m.Event]:
+        self.end(quietly=True)
+        study, run = self._search(), self._run
+        self._has_begun = True
+        if not ranked_trials(study):
+            return []
+        _refuse_without_baseline(study)
+        folder = study.folder.confirmation
+        earlier = read_study(folder.path) if folder.manifest.exists() else None
+        asked = self._asked(earlier)
+        plan = self._plan(study, earlier, asked)
+        if why_anew := earlier and self._why_of_no_use(earlier, plan):
+            earlier, plan = None, self._plan(study, None, asked)
+        runs = confirmed.runs_of(earlier.trials if earlier else ())
+        missing = confirmed.state_of(plan, runs).missing()
+        settings = run.opened.settings.but(
+            **defaults_of(Trait.SEARCH_ONLY),
+            name=f"{study.name[:40]}-confirmation",
+            direction=study.directions,
+            n_trials=len({*runs, *missing}),
+            sampler=Choice("random"),
+            pruner=Choice("none"),
+            confirm=asked,
+        )
+        origin, cwd = run.program.origin, run.opened.cwd
+        opened = open_study(settings, origin, folder=folder, fresh=bool(why_anew), cwd=cwd)
+        self._state = "interrupted"
+        self._held.callback(lambda: opened.close(self._state))
+        confirmed.store_plan(opened.study, plan)
+        for key, value in study.study.user_attrs.items() if missing else ():
+            opened.study.set_user_attr(key, value)
+        views = [*self._request.views, ExportsView()] if missing else []
+        store = self._store = run.add_study(CONFIRMATION, opened, self._hooks(), views)
+        self._is_shown = bool(missing)
+        if missing:
+            export_winner(study.folder.path, None)
+            store.show(events.SweepBegan(store.began))
+            store.show(events.Notice(_announce(plan, len(missing)), warning=False))
+            anew = [f"the confirmation begins anew, because {why_anew}"] if why_anew else []
+            for warning in (*anew, *opened.warnings, *settings.seed_warnings()):
+                store.show(events.Notice(warning))
+        store.begin()
+        return [Planned(plan, study, store.began.trials)]
+
+    def _asked(self, earlier: StudySnapshot | None) -> Confirm:
+        request, setting = self._request, self._run.opened.settings.confirm
+        last = Confirm(**earlier.settings["confirm"]) if earlier else setting or Confirm()
+        if setting and self._run.program.in_python:  # The script may have been edited since.
+            last = setting
+        return Confirm(request.top or last.top, request.seeds or last.seeds)
+
+    def _plan(
+        self, study: StudySnapshot, earlier: StudySnapshot | None, asked: Confirm
+    ) -> ConfirmationPlan:
         last_plan = confirmed.stored_plan(earlier) if earlier else None
         # A seed that has been run always counts, or a user could leave out one that went badly.
-        begun = {run.seed for run in self.runs}
+        begun = {run.record.seed for run in earlier.trials} if earlier else set()
         seeds = tuple(each for each in (last_plan.seeds if last_plan else ()) if each in begun)
         used = {*seeds, *(trial.record.seed for trial in study.trials)}
-        key = secrets.randbits(64) if seed is None else seed
-        seeds += fresh_seeds(key, asked.seeds - len(seeds), used)
-        minimize = study.directions[0] == "minimize"
-        self.plan = ConfirmationPlan(
-            *confirmed.choose_candidates(study, asked.top), seeds, minimize
+        seed = self._run.opened.settings.seed
+        seeds += fresh_seeds(
+            secrets.randbits(64) if seed is None else seed, asked.seeds - len(seeds), used
         )
-        self._queued = set(self.runs)
+        finalists, defaults = confirmed.choose_candidates(study, asked.top)
+        if not finalists:
+            raise ConfigError(
+                f"every result of {study.name} is from before its parameters changed; raise"
+                " `n_trials` or `budget`, so that the search tries the present ones"
+            )
+        return ConfirmationPlan(finalists, defaults, seeds, study.directions[0] == "minimize")
 
-    def missing(self) -> list[Run]:
-        return confirmed.state_of(self.plan, self.runs).missing()
+    def _why_of_no_use(self, earlier: StudySnapshot, plan: ConfirmationPlan) -> str | None:
+        """None if the earlier confirmation's runs may count."""
+        run, manifest = self._run, read_manifest(earlier.folder)
+        assert manifest
+        # One failure among the first runs of a confirmation that was cut short is a result.
+        if earlier.state == "finished" and not any(each.values for each in earlier.trials):
+            return "all its earlier runs failed"
+        runs = confirmed.runs_of(earlier.trials)
+        sources = {run.source.version(), *(each.record.source for each in runs.values())} - {None}
+        is_edited = len(sources) > 1 and confirmed.state_of(plan, runs).missing()
+        changes = program_changes(manifest, run.opened.settings, run.program.origin, run.opened.cwd)
+        return "the objective has changed since some of its runs" if is_edited or changes else None
 
-    def drawn(self, number: int) -> dict[str, Any]:
-        """A candidate's parameters as Optuna has them, with any that it failed too soon to draw."""
-        stored = self.study.study.get_trials(deepcopy=False)[number]
-        return {**stored.system_attrs.get(internals.FIXED_PARAMS, {}), **stored.params}
+    def _hooks(self) -> Hooks:
+        run, names, retention = self._run, self._request.carry_globals, None
+        if (keep := run.opened.settings.keep_best) != "all":
+            retention = FileRetention(max(1, keep), run.bus.warn, _finalist_of)
+            self._held.callback(retention.close)
+        carried = _UnchangedGlobals(run.program.objective, names) if names else None
+        return Hooks(carried=carried, retention=retention)
 
-    def queue(self, store: TrialStore, slots: float) -> None:
-        if self.study.folder.stop_request.exists():
-            self.study.folder.confirmation.stop_request.touch()
-            return
-        for run in itertools.filterfalse(self._queued.__contains__, self.missing()):
-            if len(store.unfinished) >= slots:
-                return
-            trial = self.searched[run.candidate]
-            attributes = {**attributes_of(trial), CONFIRMS: trial.number}
-            stored = self.study.study.get_trials(deepcopy=False)[trial.number]
-            store.queue_trial(stored, seed=run.seed, rung=trial.record.rung, user_attrs=attributes)
-            self._queued.add(run)
 
-    def show(self, event: events.Event) -> None:
-        """The planner learns of results as a view does, which is just before it is called."""
-        if isinstance(event, events.TrialEnded):
-            self.runs |= confirmed.runs_of([event.trial])
-        elif isinstance(event, events.SweepBegan):
-            self.runs |= confirmed.runs_of(event.study.trials)
-
-    def close(self) -> None:
-        pass
+def _refuse_without_baseline(study: StudySnapshot) -> None:
+    trial = study.latest_of_defaults if study.settings.get("defaults") else None
+    if trial and (why := study.why_not_the_defaults(trial)):
+        raise Doubt(f"the confirmation has nothing to compare with: {why}")
 
 
 class _UnchangedGlobals(CarriedGlobals):
@@ -250,103 +291,14 @@ class _UnchangedGlobals(CarriedGlobals):
         pass
 
 
-def _settings_of_runs(settings: Settings, planner: _RunPlanner, asked: Confirm) -> Settings:
-    """The search's settings, without all that draws, prunes or ends it."""
-    study, plan = planner.study, planner.plan
-    changes = {
-        key: field.get_default()
-        for key, field in Settings.model_fields.items()
-        if key in _OF_THE_SEARCH_ONLY
-    }
-    drawn = [planner.drawn(number) for number in plan.candidates]
-    changes |= {
-        "name": f"{study.name[:40]}-confirmation",
-        "space": {name: _with_room(name, each, drawn) for name, each in settings.space.items()},
-        "direction": study.directions,
-        "n_trials": len({*planner.runs, *planner.missing()}),
-        "sampler": Choice("random"),
-        "pruner": Choice("none"),
-        "max_failures": 0,  # A failure is a result here.
-        "confirm": asked,
-    }
-    return settings.model_copy(update=changes)
-
-
-def _with_room(name: str, dimension: Dimension, drawn: Sequence[Mapping[str, Any]]) -> Dimension:
-    """A finalist's choice may have been taken out of the space since it ran."""
-    for params in drawn:
-        if (
-            isinstance(dimension, Choices)
-            and name in params
-            and params[name] not in dimension.values
-        ):
-            dimension = replace(dimension, values=(*dimension.values, params[name]))
-    return dimension
-
-
-def _run(
-    program: Program, opened: OpenStudy, planner: _RunPlanner, request: ConfirmRequest
-) -> None:
-    settings, study = program.settings, planner.study
-    for key, value in study.study.user_attrs.items():
-        opened.study.set_user_attr(key, value)
-    with ExitStack() as stack:
-        launcher = stack.enter_context(closing(make_launcher(program)))
-        display = progress_view(quiet=settings.quiet, show_output=settings.show_output)
-        bus = stack.enter_context(closing(EventBus(display)))
-        bus.views += [*request.views, planner, ExportsView()]
-        stack.enter_context(internals.stoppable(opened.study))
-        retention = None
-        if settings.keep_best != "all":
-            keep = max(1, settings.keep_best)
-            retention = stack.enter_context(closing(FileRetention(keep, bus.warn, _finalist_of)))
-        carried = request.carry_globals
-        hooks = Hooks(
-            carried=_UnchangedGlobals(program.objective, carried) if carried else None,
-            planner=lambda store: planner.queue(
-                store, count_slots(launcher, store.settings) or math.inf
-            ),
-            retention=retention,
-        )
-        store = TrialStore(opened, settings, bus.show, hooks)
-        leader = planner.searched[planner.plan.finalists[0]]
-        store.latest_source = store.latest_source or leader.record.source
-        bus.show(events.SweepBegan(began := store.snapshot("running")))
-        for notice in _notices(program, opened, planner):
-            bus.show(notice)
-        scheduler = make_scheduler(program, store, began)
-        scheduler.budget.n_trials = 0  # The setting is for the display: nothing is to be drawn.
-
-        run_coordinator(program, opened, store, scheduler, launcher, bus)
-
-        if not scheduler.shutdown.storage_is_lost:
-            store.close()
-            state = scheduler.shutdown.state(work_left=bool(planner.missing()))
-            bus.show(events.SweepEnded(store.snapshot(state)))
-        if planner.missing():
-            bus.show(events.Notice(f"To go on: {confirmed.way_to_confirm(study)}", warning=False))
-    scheduler.shutdown.raise_if_cut_short()
-
-
 def _finalist_of(run: TrialSnapshot) -> object:
     return run.user_attrs.get(CONFIRMS)
 
 
-def _notices(program: Program, opened: OpenStudy, planner: _RunPlanner) -> Iterator[events.Notice]:
-    plan = planner.plan
+def _announce(plan: ConfirmationPlan, missing: int) -> str:
     finalists = ", ".join(map(str, plan.finalists))
-    yield events.Notice(
+    return (
         f"confirming trial{'s' * (len(plan.finalists) > 1)} {finalists}"
         f"{'' if plan.defaults is None else ' and the defaults'} on {len(plan.seeds)} fresh seeds:"
-        f" at most {counted(len(planner.missing()), 'run')} to go",
-        warning=False,
+        f" at most {counted(missing, 'run')} to go"
     )
-    settings = program.settings
-    yield from map(events.Notice, (*opened.warnings, *settings.remarks, *settings.seed_warnings()))
-
-
-def _why_all_failed(study: StudySnapshot, planner: _RunPlanner) -> str:
-    told = "no run of the confirmation gave a value"
-    for group in group_failures(planner.runs.values())[:1]:
-        told += f"; {len(group.trials)} ended as {group.outcome}: {group.example.record.reason}"
-    return f"{told}\nOnce that is mended: {confirmed.way_to_confirm(study)}"

@@ -66,6 +66,7 @@ class Program:
             objective=self._sent(opened.folder.scratch / "objective.pickle"),
             endpoint=endpoint,
             cwd=str(opened.cwd),
+            scratch=str(opened.folder.scratch),
             sys_path=self._sys_path(opened.cwd),
             argv=self._argv(),
             env=self._hash_seed() | settings.env,

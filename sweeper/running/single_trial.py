@@ -15,43 +15,27 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
+from sweeper.analysis.results import pick_trial
 from sweeper.config.algorithms import Choice
 from sweeper.config.readers import Invalid, suggestion
-from sweeper.config.settings import Settings
+from sweeper.config.script_values import seeds_among
+from sweeper.config.settings import Settings, Trait, defaults_of
 from sweeper.config.space import RANGE_KEYS, Floats, Integers, read_params
-from sweeper.coordinator.event_bus import EventBus
-from sweeper.coordinator.trial_store import Hooks, TrialStore
+from sweeper.coordinator.trial_store import Hooks
 from sweeper.errors import ConfigError
-from sweeper.running.assembly import make_launcher, make_scheduler, run_coordinator
+from sweeper.running.assembly import Run, make_launcher
 from sweeper.running.program import Program
-from sweeper.study import internals
+from sweeper.scheduler.checks.direction import DirectionCheck
+from sweeper.scheduler.checks.unread_parameters import UnreadParameters
+from sweeper.scheduler.policies.enqueued import ListedTrials
+from sweeper.scheduler.specs import SEARCH, TrialSpec
 from sweeper.study.layout import StudyFolder
 from sweeper.study.opening import OpenStudy, scratch_study
-from sweeper.study.record import Record
 from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.views import events
 from sweeper.views.console import is_terminal
 from sweeper.views.progress import EchoView
-from sweeper.views.results import pick_trial
 
-_FOR_ONE_TRIAL: dict[str, Any] = {
-    "n_trials": 0,
-    "n_jobs": 1,
-    "timeout": None,
-    "retries": 0,
-    "enqueue": (),
-    "budget": None,
-    "defaults": {},
-    "sampler": Choice("random"),
-    "memory_grows_with": (),
-    "ray": None,
-    "slurm": None,
-}
-_SWEEP_ONLY = {
-    *_FOR_ONE_TRIAL,
-    *("target", "pruner", "max_failures", "keep_best", "track", "quiet", "show_output"),
-    *("max_step", "warm_start", "confirm"),
-}
 _UNTIMED = {"trial_timeout": None, "stall_timeout": None}
 
 
@@ -71,9 +55,7 @@ class TryRequest:
 def try_trial(program: Program, request: TryRequest) -> tuple[TrialSnapshot, optuna.Study]:
     program.check()
     _refuse_idle_overrides(program.settings, request)
-    settings = program.settings.model_copy(
-        update=_FOR_ONE_TRIAL | (_UNTIMED if request.debug else {})
-    )
+    settings = program.settings.but(**_for_one_trial(), **(_UNTIMED if request.debug else {}))
     settings, seed = _with_seed(settings, request)
     program = replace(program, settings=settings)
     # The supervisor tells a stall by the log, which output on the terminal does not reach.
@@ -81,35 +63,38 @@ def try_trial(program: Program, request: TryRequest) -> tuple[TrialSnapshot, opt
     with ExitStack() as stack:
         launcher = stack.enter_context(closing(make_launcher(program)))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sweeper-try-")))
-        opened = scratch_study(settings, StudyFolder(folder), request.cwd)
-        number = _create_trial(opened, settings, request, seed)
-        bus = stack.enter_context(closing(EventBus(EchoView())))
-        store = TrialStore(opened, settings, bus.show, Hooks())
-        bus.show(events.SweepBegan(began := store.snapshot("running")))
-        scheduler = make_scheduler(program, store, began)
-        scheduler.gpu_health.moves_trials, scheduler.gpu_sharing = False, None
-        with internals.stoppable(opened.study):
-            parts = program, opened, store, scheduler, launcher, bus
-            run_coordinator(*parts, foreground=foreground, debug=request.debug, explain=True)
-        scheduler.shutdown.raise_if_cut_short()
-        tried = store.describe(opened.study.get_trials(deepcopy=False)[number])
+        opened = scratch_study(settings, program.origin, StudyFolder(folder), request.cwd)
+        spec = _prepare_trial(opened, request, seed)
+        run = stack.enter_context(closing(Run(program, opened, launcher, EchoView())))
+        run.gpus.health.moves_trials = False
+        store = run.add_study(SEARCH, opened, Hooks())
+        store.show(events.SweepBegan(store.began))
+        spelling = program.origin.setting("direction")
+        policies = (
+            DirectionCheck(settings, (), spelling=spelling, prunes=False),
+            UnreadParameters(settings),
+            ListedTrials([spec]),
+        )
+        job = {"foreground": foreground, "debug": request.debug, "explain": True}
+        run.execute(store.began, policies, on_begun=lambda: None, steerable=False, **job)
+        run.scheduler.shutdown.raise_if_cut_short()
+        tried = store.snapshot("finished").trials[-1]
         unused = () if tried.outcome.is_failure else request.params.keys() - tried.params.keys()
         for name in sorted(unused):
-            bus.warn(f"the trial never drew `{name}`; {suggestion(name, tried.params)}")
+            run.bus.warn(f"the trial never drew `{name}`; {suggestion(name, tried.params)}")
     return tried, opened.study
+
+
+def _for_one_trial() -> dict[str, Any]:
+    return defaults_of(Trait.SWEEP_ONLY) | {"sampler": Choice("random"), "pruner": Choice("none")}
 
 
 def _refuse_idle_overrides(settings: Settings, request: TryRequest) -> None:
     """Refuse each `--set` that one trial on this machine would ignore."""
-    same = _FOR_ONE_TRIAL | {
-        "n_trials": 1,
-        "pruner": Choice("none"),
-        "show_output": True,
-        "quiet": False,
-    }
+    same = _for_one_trial() | {"n_trials": 1, "show_output": True}
     for key in dict.fromkeys(key.partition(".")[0] for key in request.overrides):
         value = getattr(settings, key, None)
-        if key in _SWEEP_ONLY and value not in (None, (), same.get(key)):
+        if key in same and value not in (None, (), same[key]):
             raise ConfigError(
                 f"--set {key}: has no effect on `sweep try`, which runs one trial on this machine,"
                 " shows its output, and neither prunes, retries nor stores it; leave it out"
@@ -125,7 +110,7 @@ def _with_seed(settings: Settings, request: TryRequest) -> tuple[Settings, int]:
         if record.owner:
             # The setting also fixes the order of sets of strings.
             update = {} if settings.seed is None else {"seed": record.seed}
-            return settings.model_copy(update=update), record.seed
+            return settings.but(**update), record.seed
     return settings, secrets.randbits(32) if settings.seed is None else settings.seed
 
 
@@ -148,28 +133,29 @@ def _as_stored(
                 ) from None
         else:
             # A W&B distribution maps the drawn value to the real one, and may have changed.
-            if name in model.record.derived and dimension.value_of(drawn[name]) != value:
+            if name in model.record.real_values and dimension.value_of(drawn[name]) != value:
                 fixed[name] = drawn_now
     return fixed
 
 
-def _create_trial(opened: OpenStudy, settings: Settings, request: TryRequest, seed: int) -> int:
-    """Leave the trial in the study as if it had been interrupted. Returns its number."""
-    record, fixed = Record(owner=opened.owner, seed=seed), {}
+def _prepare_trial(opened: OpenStudy, request: TryRequest, seed: int) -> TrialSpec:
+    settings, spec = opened.settings, TrialSpec("try", seed=seed)
     if request.study and request.trial is not None:
         model = pick_trial(request.study, request.trial)
-        stored = request.study.study.get_trials(deepcopy=False)
-        _add_history(opened.study, stored[: model.number])
-        fixed = stored[model.number].params
-        record = record.but(rung=model.record.rung)
-        fixed = _as_stored(fixed, model, settings, request)
-    internals.create_trial(opened.study, record, fixed | _read(request.params, settings, fixed))
-    number = len(opened.study.get_trials(deepcopy=False)) - 1
+        _add_history(opened.study, request.study.study.get_trials(deepcopy=False)[: model.number])
+        seeds = seeds_among(model.params, settings.command) - request.params.keys()
+        spec = replace(
+            spec,
+            params=_as_stored(model.drawn, model, settings, request),
+            omitted=tuple(name for name in model.record.omitted if name not in request.params),
+            real_values={name: model.params[name] for name in seeds},
+            rung=model.record.rung,
+        )
     if request.out:
-        files = opened.folder.trial(number).files
+        files = opened.folder.trial(len(opened.study.get_trials(deepcopy=False))).files
         files.parent.mkdir(parents=True)
         files.symlink_to(_empty_folder(request.out), target_is_directory=True)
-    return number
+    return replace(spec, params={**spec.params, **_read(request.params, settings, spec.params)})
 
 
 def _add_history(study: optuna.Study, trials: Sequence[FrozenTrial]) -> None:

@@ -7,37 +7,31 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 
 import optuna
 
+from sweeper.analysis.results import group_failures
 from sweeper.config.settings import Settings
-from sweeper.coordinator.control import ControlChannel
 from sweeper.coordinator.coordinator import count_slots
-from sweeper.coordinator.event_bus import EventBus
 from sweeper.coordinator.retention import FileRetention
-from sweeper.coordinator.trial_store import Callback, Hooks, TrialStore, refuse_jobs_with_carried
+from sweeper.coordinator.trial_store import Callback, Hooks, refuse_jobs_with_carried
 from sweeper.errors import ConfigError, Doubt, StorageError, SweepFailed
+from sweeper.formatting import counted
 from sweeper.objective.globals import CarriedGlobals, globals_warning
 from sweeper.resources.gpus import find_gpus
-from sweeper.running.assembly import (
-    make_launcher,
-    make_scheduler,
-    prepare_search,
-    run_coordinator,
-)
-from sweeper.running.confirm import ConfirmRequest, confirm_study, refuse_confirmation_folder
+from sweeper.running.assembly import Run, make_launcher
+from sweeper.running.confirm import Confirming, ConfirmRequest, refuse_confirmation_folder
 from sweeper.running.program import Program
-from sweeper.study import internals
+from sweeper.running.search import make_search, prepare_sampler
+from sweeper.scheduler.specs import SEARCH
 from sweeper.study.layout import StudyFolder, shown
 from sweeper.study.opening import OpenStudy, open_study
-from sweeper.study.record import Outcome
 from sweeper.study.snapshot import State, StudySnapshot
 from sweeper.views import events
 from sweeper.views.exports import ExportsView
-from sweeper.views.formatting import counted
 from sweeper.views.progress import progress_view
 from sweeper.views.report import ReportView
-from sweeper.views.results import group_failures, ranked_trials
 from sweeper.views.summary import SummaryView
 from sweeper.views.trackers import tracker_views
 
@@ -63,8 +57,6 @@ def run_sweep(program: Program, options: Options) -> optuna.Study:
     if options.folder:
         refuse_confirmation_folder(options.folder)
     carried = _carried_globals(program, options.carry_globals)
-    bus = _bus(program.settings)
-    bus.views[:0] = options.views
     with ExitStack() as stack:
         launcher = stack.enter_context(closing(make_launcher(program)))
         opened = open_study(
@@ -77,87 +69,61 @@ def run_sweep(program: Program, options: Options) -> optuna.Study:
         )
         state: State = "interrupted"
         stack.callback(lambda: opened.close(state))
-        if opened.settings.n_jobs != program.settings.n_jobs:
-            launcher.resize(opened.settings.n_jobs)
-        program = replace(program, settings=opened.settings)
-        refuse_jobs_with_carried(carried, program.settings)
-        control = stack.enter_context(closing(ControlChannel(opened)))
+        settings = opened.settings
+        if settings.n_jobs != program.settings.n_jobs:
+            launcher.resize(settings.n_jobs)
+        program = replace(program, settings=settings)
+        refuse_jobs_with_carried(carried, settings)
         if options.on_open:
             options.on_open(opened)
-        stack.enter_context(closing(bus))
-        stack.enter_context(internals.stoppable(opened.study))
+        display = progress_view(quiet=settings.quiet, show_output=settings.show_output)
+        run = stack.enter_context(closing(Run(program, opened, launcher, display)))
+        warn, shutdown = run.bus.warn, run.scheduler.shutdown
+        retention = stack.enter_context(closing(FileRetention(settings.keep_best, warn)))
+        views = [*options.views, ExportsView(), ReportView(), *tracker_views(settings.track, warn)]
+        warm = prepare_sampler(opened, is_users_study=bool(options.study))
+        store = run.add_study(SEARCH, opened, Hooks(options.callbacks, carried, retention), views)
+        slots = count_slots(launcher, settings) or 1
+        search = make_search(store, program.origin, warm, slots, retry_failed=options.retry_failed)
+        confirming = None
+        if asked := settings.confirm:
+            request = ConfirmRequest(*asked, options.carry_globals, options.views)
+            confirming = Confirming(run, request, lambda: store.snapshot("running"))
+            search.policies.append(confirming.policy)
 
-        keep = program.settings.keep_best
-        retention = stack.enter_context(closing(FileRetention(keep, bus.warn)))
-
-        hooks = Hooks(options.callbacks, carried, retention=retention)
-        first = prepare_search(program.settings, opened, is_users_study=bool(options.study))
-        store = TrialStore(
-            opened,
-            program.settings,
-            bus.show,
-            hooks,
-            retry_failed=options.retry_failed,
-            first=first,
-        )
         began = store.snapshot("running")
-        scheduler = make_scheduler(
-            program, store, began, count_slots(launcher, program.settings) or 1
-        )
-        if began.budget and (search := scheduler.budget.search):  # A kill leaves it out of date.
-            began = replace(began, budget=replace(began.budget, spent=search.spent))
-        bus.show(events.SweepBegan(began))
-        work_left = scheduler.has_work_left
-        for notice in (
-            *map(events.Notice, opened.warnings),
-            *(events.Notice(note, warning=False) for note in opened.notes),
-            *_first_notices(program, began, options.carry_globals, work_left=work_left),
-        ):
-            bus.show(notice)
+        if began.budget and search.budget:  # A kill leaves what is stored out of date.
+            began = replace(began, budget=replace(began.budget, spent=search.budget.costs.spent))
+        store.show(events.SweepBegan(began))
+        run.execute(began, search.policies, on_begun=partial(_show_notices, run, began, options))
 
-        run_coordinator(program, opened, store, scheduler, launcher, bus, control)
-
-        shutdown, how_to_resume = scheduler.shutdown, _how_to_resume(program, opened)
         opened.folder.check_not_lost()
         if shutdown.storage_is_lost and isinstance(shutdown.error, StorageError):
-            raise StorageError(f"{shutdown.error}\nOnce that is mended, {how_to_resume}")
+            raise StorageError(f"{shutdown.error}\nOnce that is mended, {_how_to_resume(run)}")
         if shutdown.storage_is_lost:
             shutdown.raise_if_cut_short()
-        store.close()
         retention.close()
-        if scheduler.budget.search:
-            store.store_spending(scheduler.budget.spending())
-        state = shutdown.state(work_left=scheduler.has_work_left)
-        if isinstance(doubt := shutdown.error, Doubt):
-            opened.store_manifest(opened.manifest.but(doubt=str(doubt)))
-            if (ended := store.snapshot(state)).trials:
-                bus.show(events.SweepEnded(ended))
-            raise ConfigError(f"{doubt}\nOnce that is mended, {_how_to_go_on(program)}")
+        if search.budget:
+            store.store_spending(search.budget.spending())
+        doubt = run.withdraw_doubted(shutdown.error) if isinstance(shutdown.error, Doubt) else None
+        is_unconfirmed = bool(confirming and not confirming.end(quietly=bool(doubt)))
+        state = shutdown.state(work_left=run.scheduler.has_work_left or is_unconfirmed)
         ended = store.snapshot(state)
         if state == "finished" and not any(trial.values for trial in ended.trials):
             ended = replace(ended, state=(state := "failed"))
-        if state in ("interrupted", "stopped") and ended.trials:
-            bus.show(events.Notice(f"To go on, {how_to_resume}", False))
-        goes_on = state == "finished" and not shutdown.signal and ranked_trials(ended)
-        if not (asked := store.settings.confirm if goes_on else None):
-            bus.views.append(SummaryView())  # Last, for it lists the files that the others wrote.
         if ended.trials:
-            bus.show(events.SweepEnded(ended))
-        if asked:
-            bus.close()
-            state = "interrupted"  # The study is not finished until its confirmation is.
-            request = ConfirmRequest(
-                *asked, carry_globals=options.carry_globals, views=options.views
-            )
-            program = replace(program, settings=store.settings.model_copy(update={"remarks": ()}))
-            try:
-                confirmed = confirm_study(program, ended, opened.cwd, request)
-                state = "finished" if confirmed else "stopped"
-            finally:
-                SummaryView().show(events.SweepEnded(replace(ended, state=state)))
+            if not doubt and state in ("interrupted", "stopped"):
+                store.show(events.Notice(f"To go on, {_how_to_resume(run)}", False))
+            # The summary comes last, for it lists the files that the other views wrote.
+            run.bus.views[SEARCH] += [] if doubt else [SummaryView()]
+            store.show(events.SweepEnded(ended))
+    if doubt:
+        raise ConfigError(doubt)
     shutdown.raise_if_cut_short()
     if state == "failed":
         raise SweepFailed(_why_failed(program, ended, shutdown.gave_up), opened.study)
+    if confirming and state == "finished":
+        confirming.raise_if_all_failed()
     return opened.study
 
 
@@ -168,10 +134,14 @@ def _carried_globals(program: Program, names: Sequence[str]) -> CarriedGlobals |
     return CarriedGlobals(program.objective, names)
 
 
-def _bus(settings: Settings) -> EventBus:
-    bus = EventBus(progress_view(quiet=settings.quiet, show_output=settings.show_output))
-    bus.views += [ExportsView(), ReportView(), *tracker_views(settings.track, bus.warn)]
-    return bus
+def _show_notices(run: Run, study: StudySnapshot, options: Options) -> None:
+    opened, work_left = run.opened, run.scheduler.has_work_left
+    for notice in (
+        *map(events.Notice, opened.warnings),
+        *(events.Notice(note, warning=False) for note in opened.notes),
+        *_first_notices(run.program, study, options.carry_globals, work_left=work_left),
+    ):
+        run.bus.show(SEARCH, notice)
 
 
 def _first_notices(
@@ -194,8 +164,6 @@ def _first_notices(
                 "to go on there whatever has changed, pass that folder as `dir`"
             )
     yield from map(events.Notice, program.settings.warnings())
-    if not study.budget and any(t.folder and t.outcome is Outcome.PAUSED for t in study.trials):
-        yield events.Notice("with no `budget`, every paused trial is now continued")
     if _lacks_gpus(program.settings):
         yield events.Notice(
             "`gpus_per_trial` is set, but no GPU was found, so trials are given none"
@@ -204,17 +172,10 @@ def _first_notices(
         yield events.Notice(warning)
 
 
-def _how_to_resume(program: Program, opened: OpenStudy) -> str:
-    if program.in_python:
+def _how_to_resume(run: Run) -> str:
+    if run.program.in_python:
         return "run the same script again"
-    return f"run: sweep resume {shlex.quote(shown(opened.folder.path))}"
-
-
-def _how_to_go_on(program: Program) -> str:
-    """After a doubt. `sweep resume` would not see the edit of the config."""
-    config = None if program.in_python else program.origin.config
-    again = f"run `sweep start {shlex.quote(shown(config))}`" if config else "run the sweep"
-    return f"{again} again. It keeps the sound trials, and the doubted ones cost no budget."
+    return f"run: sweep resume {shlex.quote(shown(run.opened.folder.path))}"
 
 
 def _why_failed(program: Program, study: StudySnapshot, gave_up: str | None) -> str:

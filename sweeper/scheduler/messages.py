@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,13 +10,16 @@ from sweeper.config.settings import Settings
 from sweeper.diagnosis import Verdict
 from sweeper.launchers.base import GpuAllocation, Lost
 from sweeper.resources.oom_history import MemoryLimits
-from sweeper.study.record import Record
+from sweeper.scheduler.ledger import Ledger
+from sweeper.scheduler.specs import TrialId, TrialSpec
+from sweeper.study.record import Record, Rung
+from sweeper.study.snapshot import TrialSnapshot
 from sweeper.views.events import Notice
 from sweeper_workers.protocol.job import Limits
 from sweeper_workers.protocol.messages import Assignment, Log, Reply, Report, Request
 from sweeper_workers.protocol.orders import Ended, Stop, Usage
 
-# Events. An attempt is named by its token, and a trial by its number.
+# Events. An attempt is named by its token.
 
 
 @dataclass(frozen=True)
@@ -89,50 +92,70 @@ class Failed:
 
 
 @dataclass(frozen=True)
-class TrialAdded:
-    """The study has a new trial. It is for the attempt of `token`, or else for the queue."""
+class Opened:
+    """A study has been opened. These are the trials that its folder's earlier runs left."""
 
-    number: int
-    record: Record
-    token: str | None = None
+    study: str
+    owner: str
+    ledger: Ledger
+    trials: Sequence[TrialSnapshot] = ()
 
 
 @dataclass(frozen=True)
-class RecordChanged:
+class Created:
+    """The attempt's spec has become this trial."""
+
+    token: str
     number: int
     record: Record
+
+
+@dataclass(frozen=True)
+class RungChosen:
+    trial: TrialId
+    rung: Rung
 
 
 @dataclass(frozen=True)
 class RuledOut:
     """The trial is to end with this verdict, whatever its attempt may yet return."""
 
-    number: int
+    trial: TrialId
     verdict: Verdict
 
 
 @dataclass(frozen=True)
 class Assigned:
+    """The record of an `AssignTrial` is stored, and the attempt may begin."""
+
     token: str
     assignment: Assignment
-    stored_step: int | None = None
-    """The last step that earlier attempts reported."""
+    record: Record
 
 
 @dataclass(frozen=True)
-class Supply:
-    """What the study can still give to new attempts."""
+class TrialStored:
+    """Optuna has been told the trial's end."""
 
-    enqueued: int = 0
-    """Trials whose parameters are set. They are counted only with a grid or a `budget`."""
-    points: int | None = None
-    """The free points of a grid, counted up to a few hundred. None if there is no grid."""
-    repeats: int = 0
-    """Failed trials that are to be run again. Each takes its old place in the budget."""
-    stopped: bool = False
-    """The target is met, or `study.stop()` was called."""
-    added: int = 0
-    """Trials from `sweep add`, and new `defaults`. They run even if the budget is spent."""
+    id: TrialId
+    trial: TrialSnapshot
+
+
+@dataclass(frozen=True)
+class Surveyed:
+    """What callbacks, trials and other programs have made of a study."""
+
+    study: str
+    waiting: int = 0
+    """The trials in Optuna's own queue."""
+    is_stopped: bool = False
+    """`study.stop()` was called."""
+    new_params: Sequence[Mapping[str, Any]] = ()
+    """The parameters of the trials that have appeared since the last survey."""
+
+
+class PolicyEvent:
+    """The base of the events that only a policy understands."""
 
 
 @dataclass(frozen=True)
@@ -165,11 +188,14 @@ Event = (
     | Signalled
     | Tick
     | Failed
-    | TrialAdded
-    | RecordChanged
+    | Opened
+    | Created
+    | RungChosen
     | RuledOut
     | Assigned
-    | Supply
+    | TrialStored
+    | Surveyed
+    | PolicyEvent
     | Steered
     | TaskDone
 )
@@ -181,7 +207,7 @@ Event = (
 class StartAttempt:
     token: str
     seed: int
-    number: int | None
+    trial: TrialId | None
     """None for a new trial, which is drawn only when the objective has loaded."""
     limits: Limits
     allocation: GpuAllocation
@@ -205,6 +231,7 @@ class Respond:
 @dataclass(frozen=True)
 class SaveMeasurement:
     token: str
+    study: str
     assignment: Assignment
     message: Report | Log
 
@@ -214,7 +241,7 @@ class AskPruner:
     """Ask the pruner about a trial. The answer comes as the event `PrunerAnswered`."""
 
     request: IncomingRequest
-    number: int
+    trial: TrialId
 
 
 # Actions that touch the study and may take long. They are carried out one at a time, in order.
@@ -226,36 +253,56 @@ class Task:
 
 
 @dataclass(frozen=True)
-class AssignTrial(Task):
-    """Give the attempt this trial, or with no number a new one."""
+class Call(Task):
+    """Whatever a policy needs done outside the loop. The function returns events."""
 
-    launched: Launched
-    room: MemoryLimits
-    seed: int
-    number: int | None
-    at_random: bool = False
-    """Draw at random, because the sampler keeps drawing what is known not to fit in memory."""
-
-
-@dataclass(frozen=True)
-class StoreSpending(Task):
-    """Store what is spent of `budget`, by unit."""
-
-    spent: Mapping[str, float]
+    function: Callable[[], Sequence[Event]]
 
 
 @dataclass(frozen=True)
 class FollowSteering(Task):
     """Draw the trials from now on as the user has asked."""
 
-    steered: Steered
+    settings: Settings
 
 
 @dataclass(frozen=True)
-class TrialTask(Task):
-    """Work on a trial that has been drawn."""
+class StudyTask(Task):
+    study: str
+
+
+@dataclass(frozen=True)
+class Survey(StudyTask):
+    """Comes before the choice of an attempt's trial, which so follows all earlier callbacks."""
+
+    token: str
+
+
+@dataclass(frozen=True)
+class AssignTrial(StudyTask):
+    """Give the attempt the trial of this number, or a new one, and store its record."""
+
+    trial: int | TrialSpec
+    before: Record
+    """The record with which a new trial is created."""
+    record: Record
+    launched: Launched
+    room: MemoryLimits
+
+
+@dataclass(frozen=True)
+class StoreSpending(StudyTask):
+    """Store what is spent of `budget`, by unit."""
+
+    spent: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class TrialTask(StudyTask):
+    """Work on a trial that has been drawn. `record` is what the scheduler now knows of it."""
 
     number: int
+    record: Record
 
 
 @dataclass(frozen=True)
@@ -265,28 +312,23 @@ class ServeRequest(TrialTask):
 
 
 @dataclass(frozen=True)
+class StoreRecord(TrialTask):
+    why: str | None = None
+    """Why its attempt is over, if it is."""
+
+
+@dataclass(frozen=True)
 class StoreResult(TrialTask):
     """Store how the trial will most likely end, so that a kill during its exit loses nothing."""
 
     request: IncomingRequest
-    record: Record
     carried: Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class SuspendTrial(TrialTask):
-    """The attempt is over, but the trial is not."""
-
-    record: Record
-    why: str
 
 
 @dataclass(frozen=True)
 class FinishTrial(TrialTask):
     """Tell Optuna, then the views, then the callbacks."""
 
-    record: Record
-    spent: int
     carried: Mapping[str, Any] = field(default_factory=dict)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import signal
 from collections import Counter
 from dataclasses import dataclass, field
@@ -10,23 +9,34 @@ from enum import Enum, auto
 
 from sweeper.diagnosis import Verdict
 from sweeper.launchers.base import Lost
-from sweeper.scheduler.messages import IncomingRequest, Launched
-from sweeper.scheduler.policies.retries import MAX_RESTARTS, Cut
-from sweeper.study.record import AttemptSummary, Outcome, Record
+from sweeper.resources.oom_history import MemoryLimits
+from sweeper.scheduler.ledger import Progress
+from sweeper.scheduler.messages import Exited, IncomingRequest, Launched
+from sweeper.scheduler.specs import TrialId, TrialSpec
+from sweeper.study.record import Record
 from sweeper.study.snapshot import State
 from sweeper_workers.protocol.job import Limits
 from sweeper_workers.protocol.messages import Assignment, Result
 from sweeper_workers.protocol.orders import Ended
 from sweeper_workers.system import signals
 
-_NON_FINITE_TO_PRUNE = 3
+MAX_RESTARTS = 50
+"""A trial may be cut off this often in a row, for reasons that cost it nothing."""
 
 
-class TrialPhase(Enum):
-    QUEUED = auto()
-    RUNNING = auto()
-    PAUSED = auto()
-    FINISHED = auto()
+class Cut(Enum):
+    """Ways in which an attempt ends with no verdict on the trial."""
+
+    INTERRUPTED = "interrupted"
+    LOST = "lost its supervisor or its machine"
+    PREEMPTED = "had its slot taken back by the cluster"
+    OUTLASTED = "reached the time limit of its job"
+    STALE = "set an environment variable that a preloaded library had already read"
+
+
+def with_verdict(record: Record, verdict: Verdict) -> Record:
+    names = ("outcome", "values", "reason", "cause", "traceback")
+    return record.but(**{name: getattr(verdict, name) for name in names})
 
 
 class AttemptPhase(Enum):
@@ -41,11 +51,7 @@ class AttemptPhase(Enum):
     """Its processes are gone, and its verdict is about to be given."""
 
 
-MOVES: dict[Enum, set[Enum]] = {
-    TrialPhase.QUEUED: {TrialPhase.RUNNING, TrialPhase.FINISHED},
-    TrialPhase.RUNNING: {TrialPhase.QUEUED, TrialPhase.PAUSED, TrialPhase.FINISHED},
-    TrialPhase.PAUSED: {TrialPhase.RUNNING, TrialPhase.FINISHED},
-    TrialPhase.FINISHED: set(),
+MOVES = {
     AttemptPhase.LOADING: {AttemptPhase.ASSIGNING, AttemptPhase.DISMISSED, AttemptPhase.EXITED},
     AttemptPhase.ASSIGNING: {AttemptPhase.RUNNING, AttemptPhase.DISMISSED, AttemptPhase.EXITED},
     AttemptPhase.RUNNING: {AttemptPhase.DISMISSED, AttemptPhase.EXITED},
@@ -56,11 +62,11 @@ MOVES: dict[Enum, set[Enum]] = {
 
 @dataclass(eq=False)
 class ScheduledTrial:
-    """One of this folder's trials that has not ended."""
+    """One of this folder's trials that has not ended. Its state is its record's outcome."""
 
-    number: int
+    id: TrialId
     record: Record
-    phase: TrialPhase = TrialPhase.QUEUED
+    attempt: Attempt | None = None
     is_feasible: bool = True
     """False once it has broken a constraint in this run."""
     restarts: int = 0
@@ -68,19 +74,15 @@ class ScheduledTrial:
     blind_checkpoints: int = 0
     """Its attempts in this run that saved a checkpoint, but reported no step."""
 
-    def note_checkpoint(self, reports: Reports) -> None:
+    def note_checkpoint(self, progress: Progress) -> None:
         """Count its restarts anew if the attempt that saved a checkpoint got further.
 
         Without a reported step that cannot be told, so it is believed only so many times.
         """
-        is_blind = reports.last_step is None
+        is_blind = progress.last_step is None
         self.blind_checkpoints += is_blind
-        if not (reports.is_catching_up or (is_blind and self.blind_checkpoints > MAX_RESTARTS)):
+        if not (progress.is_catching_up or (is_blind and self.blind_checkpoints > MAX_RESTARTS)):
             self.restarts = 0
-
-    def move(self, phase: TrialPhase) -> None:
-        assert phase in MOVES[self.phase], f"trial {self.number}: {self.phase} to {phase}"
-        self.phase = phase
 
 
 class RankAgreement:
@@ -115,37 +117,6 @@ class RankAgreement:
         return answered
 
 
-@dataclass
-class Reports:
-    """What one attempt has reported."""
-
-    stored_step: int | None = None
-    """The last step that earlier attempts reported."""
-    first_step: int | None = None
-    last_step: int | None = None
-    first_time: float = 0.0
-    last_time: float = 0.0
-    """In seconds since the attempt was started, like `first_time`."""
-    last_value: float | None = None
-    non_finite_in_a_row: int = 0
-
-    def add(self, step: int, value: float, seconds: float) -> None:
-        if self.first_step is None:
-            self.first_step, self.first_time = step, seconds
-        self.last_time = seconds
-        self.last_step, self.last_value = max(step, self.last_step or 0), value
-        self.non_finite_in_a_row = 0 if math.isfinite(value) else self.non_finite_in_a_row + 1
-
-    @property
-    def is_catching_up(self) -> bool:
-        stored, step = self.stored_step, self.last_step
-        return stored is not None and (step is None or step <= stored)
-
-    @property
-    def has_diverged(self) -> bool:
-        return self.non_finite_in_a_row >= _NON_FINITE_TO_PRUNE
-
-
 @dataclass(eq=False)
 class Attempt:
     """One process tree that works on a trial, from the order to start it until its verdict."""
@@ -153,10 +124,16 @@ class Attempt:
     launched: Launched
     seed: int
     started: float
-    trial: ScheduledTrial | None
-    """For a new trial, None until it is drawn."""
     limits: Limits
     """The limits as they were when the attempt started."""
+    study: str
+    spec: TrialSpec | None = None
+    """The new trial that it is meant for, until that has been created."""
+    trial: ScheduledTrial | None = None
+    last_spec: TrialSpec | None = None
+    """What its trial was created from. If that trial is skipped, the attempt gets another."""
+    is_creating: bool = False
+    """The task that creates its trial is under way, so `spec` can no longer change."""
     phase: AttemptPhase = AttemptPhase.LOADING
     assignment: Assignment | None = None
     ready: list[IncomingRequest] = field(default_factory=list)
@@ -164,16 +141,16 @@ class Attempt:
     tasks: int = 0
     """How many tasks are under way for it. Its verdict waits for them."""
     ranks: RankAgreement = field(default_factory=RankAgreement)
-    reports: Reports = field(default_factory=Reports)
+    progress: Progress = field(default_factory=Progress)
     results: list[Result] = field(default_factory=list)
     checkpointed: bool = False
     is_pausing: bool = False
-    """The budgeted search has told it to prune, so its trial may go on later."""
+    """It was told to prune in order to pause, so its trial may go on later."""
     peak_memory: int = 0
-    is_free: bool = False
-    """It failed through its GPU or a neighbour, so its steps do not count against a `budget`."""
     forced: Verdict | Cut | None = None
     """An ending that stands in place of whatever it returns."""
+    exited: Exited | None = None
+    exit_time: float = 0.0
 
     @property
     def token(self) -> str:
@@ -188,17 +165,12 @@ class Attempt:
         assert phase in MOVES[self.phase], f"an attempt: {self.phase} to {phase}"
         self.phase = phase
 
-    def summary(self, outcome: Outcome, now: float) -> AttemptSummary:
-        reports = self.reports
-        return AttemptSummary(
-            outcome=outcome,
-            seconds=round(now - self.started, 3),
-            first_step=reports.first_step,
-            last_step=reports.last_step,
-            first_report=round(reports.first_time, 3),
-            last_report=round(reports.last_time, 3),
-            is_free=self.is_free,
-        )
+    @property
+    def room(self) -> MemoryLimits:
+        return MemoryLimits(self.launched.allocation.allowance, self.limits.memory)
+
+    def is_for_new_trial(self, study: str) -> bool:
+        return self.spec is not None and self.study == study
 
     def gpu_peak(self, how: Ended | Lost) -> int | None:
         peaks = [result.peak_gpu_memory for result in self.results]
@@ -219,7 +191,6 @@ class Shutdown:
     signal: int | None = None
     error: BaseException | None = None
     gave_up: str | None = None
-    timed_out: bool = False
     stop_requested: bool = False
     storage_is_lost: bool = False
     is_halting: bool = False
@@ -228,8 +199,7 @@ class Shutdown:
     @property
     def is_draining(self) -> bool:
         """No further trial is to be started."""
-        reasons = self.is_halting, self.timed_out, self.stop_requested, self.gave_up, self.error
-        return any(reasons)
+        return bool(self.is_halting or self.stop_requested or self.gave_up or self.error)
 
     def state(self, *, work_left: bool) -> State:
         if self.gave_up:

@@ -117,6 +117,9 @@ class CurveSampler(BaseSampler):
         param_name: str,
         param_distribution: BaseDistribution,
     ) -> Any:
+        if not trial.params and trial.number in self._plans:  # The last draw broke `require`.
+            del self._plans[trial.number]
+            self._seed = int(self._generator(trial.number).integers(2**63))
         if trial.number not in self._plans:
             self._plans[trial.number] = self._plan(study, trial.number)
         planned, position = self._plans[trial.number].get(param_name, (None, 0.0))

@@ -13,10 +13,9 @@ from optuna.distributions import (
 )
 
 from sweeper.config.readers import Invalid
-from sweeper.config.settings import plain
+from sweeper.config.settings import Trait, keys_that, plain
 from sweeper.config.space import Dimension, read_dimension
 
-_DECIDE_RESULTS = ("objective", "objective_args", "command", "metric", "base_config")
 HOLD_NEW_CHOICES = ("folder", "database", "memory")
 """The kinds of storage in which a parameter's choices can change."""
 
@@ -73,9 +72,9 @@ def can_follow(old: BaseDistribution, new: BaseDistribution, holds_choices: bool
 
 def changed_programs(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
     """What may make completed results incomparable. Both are settings in their plain form."""
-    for key in _DECIDE_RESULTS:
+    for key in keys_that(Trait.DECIDES_RESULTS):
         # As text, since NaN differs from itself, and 1 does not differ from true.
-        if json.dumps(old.get(key), sort_keys=True) != json.dumps(new.get(key), sort_keys=True):
+        if len({json.dumps(each.get(key) or None, sort_keys=True) for each in (old, new)}) > 1:
             yield _change(key, old.get(key), new.get(key))
 
 

@@ -61,13 +61,21 @@ def create_trial(
     study: optuna.Study,
     record: Record,
     fixed: Mapping[str, Any] | None,
-    user_attrs: Mapping[str, Any] | None = None,
+    user_attrs: Mapping[str, Any] = {},
+    distributions: Mapping[str, BaseDistribution] = {},
 ) -> int:
-    """Create a trial in one write, so that no kill leaves it without an owner. Returns its id."""
-    attrs = {RECORD_KEY: record.to_stored(), **({} if fixed is None else {FIXED_PARAMS: fixed})}
+    """Create a trial in one write, so that no kill leaves it without an owner. Returns its id.
+
+    The fixed parameters that have `distributions` count as drawn already.
+    """
+    attrs = {RECORD_KEY: record.to_stored(), **({FIXED_PARAMS: dict(fixed)} if fixed else {})}
     template = optuna.trial.create_trial(
-        state=TrialState.RUNNING, system_attrs=attrs, user_attrs=dict(user_attrs or {})
+        state=TrialState.RUNNING, system_attrs=attrs, user_attrs=dict(user_attrs)
     )
+    template.distributions = dict(distributions)
+    template.params = {
+        name: value for name, value in (fixed or {}).items() if name in distributions
+    }
     return study._storage.create_new_trial(study._study_id, template)
 
 
@@ -75,24 +83,27 @@ class Queue:
     """The enqueued trials. Unlike `ask`, it does not look at every trial to find the next."""
 
     def __init__(self, study: optuna.Study) -> None:
-        self._storage, self._study_id = study._storage, study._study_id
-        trials = study.get_trials(deepcopy=False)
-        self._next = next((t.number for t in trials if t.state is TrialState.WAITING), len(trials))
+        self._storage = study._storage
+        self._seen = 0
+        self.waiting: list[int] = []
+        """The ids of those that were waiting at the last `survey`."""
+
+    def survey(self, trials: Sequence[FrozenTrial]) -> Sequence[FrozenTrial]:
+        """Takes all of the study's trials, and returns those that it has not seen before."""
+        new, self._seen = trials[self._seen :], len(trials)
+        self.waiting += (trial._trial_id for trial in new if trial.state is TrialState.WAITING)
+        return new
 
     def claim(self, record: Record) -> int | None:
         """Take the first waiting trial that no other folder takes first. Returns its id."""
         storage = self._storage
-        while True:
-            try:
-                found = storage.get_trial_id_from_study_id_trial_number(self._study_id, self._next)
-            except KeyError:
-                return None
-            self._next += 1
-            if storage.get_trial(found).state is TrialState.WAITING:
+        while self.waiting:
+            if storage.get_trial(found := self.waiting.pop(0)).state is TrialState.WAITING:
                 with contextlib.suppress(UpdateFinishedTrialError):
                     storage.set_trial_system_attr(found, RECORD_KEY, record.to_stored())
                     if storage.set_trial_state_values(found, TrialState.RUNNING):
                         return found
+        return None
 
 
 def take_up(study: optuna.Study, trial_id: int) -> optuna.Trial:
@@ -208,15 +219,16 @@ def with_constraints_of(model: FrozenTrial, trial: FrozenTrial) -> dict[str, Any
     return kept | {k: v for k, v in model.system_attrs.items() if k.startswith("constraints")}
 
 
-def grid_of(sampler: GridSampler) -> tuple[Sequence[str], Sequence[Sequence[Any]]]:
-    """The names, and the points in the sampler's order, with each value as a study stores it."""
-    axes = sampler._search_space.values()
+def grid_of(sampler: BaseSampler) -> list[dict[str, Any]] | None:
+    """A `GridSampler`'s points in its order, with each value as a study stores it."""
+    if not isinstance(sampler, GridSampler):
+        return None
+    axes, names = sampler._search_space.values(), sampler._param_names
     stored = [dict(zip(map(id, axis), stand_ins(axis), strict=True)) for axis in axes]
-    points = [
-        [axis[id(value)] for axis, value in zip(stored, point, strict=True)]
+    return [
+        {name: axis[id(value)] for name, axis, value in zip(names, stored, point, strict=True)}
         for point in sampler._all_grids
     ]
-    return sampler._param_names, points
 
 
 def with_sampler(study: optuna.Study, sampler: BaseSampler) -> optuna.Study:

@@ -99,6 +99,7 @@ class Journal(BaseJournalBackend):
         except OSError as error:
             raise StorageError(f"cannot write to {shown(self.path)}: {error.strerror}") from None
         self._lines = self._offset = 0
+        self._first_line = b""  # It may have been edited too, and is read again.
 
     def read_logs(self, log_number_from: int) -> Iterable[dict[str, Any]]:
         if log_number_from < self._lines:
@@ -204,8 +205,7 @@ class FolderStorage(LinearJournalStorage):
         distribution: BaseDistribution,
     ) -> None:
         if isinstance(distribution, CategoricalDistribution) and self.is_owner:
-            with self._thread_lock:
-                listed = self._list_choices(trial_id, param_name, distribution)
+            listed = self._list_choices(trial_id, param_name, distribution)
             if listed != distribution:
                 choice = distribution.to_external_repr(param_value_internal)
                 param_value_internal, distribution = listed.to_internal_repr(choice), listed
@@ -215,20 +215,35 @@ class FolderStorage(LinearJournalStorage):
         self, trial_id: int, name: str, wanted: CategoricalDistribution
     ) -> CategoricalDistribution:
         """Make the journal list the wanted choices too. Returns all that it lists."""
-        replay = self._replay_result
-        ids = replay._study_id_to_trial_ids[replay._trial_id_to_study_id[trial_id]]
-        drawn = (replay._trials[each].distributions for each in ids)
-        listed = next((each[name] for each in drawn if name in each), wanted)
+        with self._thread_lock:
+            replay = self._replay_result
+            ids = replay._study_id_to_trial_ids[replay._trial_id_to_study_id[trial_id]]
+            drawn = (replay._trials[each].distributions for each in ids)
+            listed = next((each[name] for each in drawn if name in each), wanted)
         if not isinstance(listed, CategoricalDistribution) or listed == wanted:
             return wanted
         if not (new := [choice for choice in wanted.choices if not _lists(listed, choice)]):
             return listed
         extended = copy.copy(listed)
         extended.choices = (*listed.choices, *new)
-        self._backend.rewrite(partial(_with_distribution, name, listed, extended))
-        self._replay_anew()
-        self._sync_with_backend()
+        self.edit_entries(partial(_replace_distribution, name, listed, extended))
         return extended
+
+    def edit_entries(self, edit: Callable[[dict[str, Any]], None]) -> None:
+        """Rewrite the journal. `edit` is called with each entry, and may change it in place."""
+
+        def edited(line: bytes) -> bytes:
+            if not line.endswith(b"\n"):
+                return line
+            entry = json.loads(line)
+            before = _encode(entry)
+            edit(entry)
+            return line if (after := _encode(entry)) == before else f"{after}\n".encode()
+
+        with self._thread_lock:
+            self._backend.rewrite(edited)
+            self._replay_anew()
+            self._sync_with_backend()
 
     def _sync_with_backend(self) -> None:
         try:
@@ -251,21 +266,15 @@ def _lists(distribution: CategoricalDistribution, choice: Any) -> bool:
     return True
 
 
-def _with_distribution(
-    name: str, old: BaseDistribution, new: BaseDistribution, line: bytes
-) -> bytes:
-    """The journal's line, with `new` wherever it has `old` for this parameter."""
-    if CategoricalDistribution.__name__.encode() not in line or not line.endswith(b"\n"):
-        return line
-    entry = json.loads(line)
+def _replace_distribution(
+    name: str, old: BaseDistribution, new: BaseDistribution, entry: dict[str, Any]
+) -> None:
     if entry.get("param_name") == name:
         holder, key = entry, "distribution"
     else:
         holder, key = entry.get("distributions", {}), name
-    if key not in holder or json_to_distribution(holder[key]) != old:
-        return line
-    holder[key] = distribution_to_json(new)
-    return f"{_encode(entry)}\n".encode()
+    if key in holder and json_to_distribution(holder[key]) == old:
+        holder[key] = distribution_to_json(new)
 
 
 def _decode(line: bytes) -> Any:

@@ -56,6 +56,11 @@ class StudyFolder:
         """What detached runs printed."""
         return self.path / "sweep.log"
 
+    @property
+    def modules(self) -> Path:
+        """The user's own modules that trials import, by which an edit is noticed."""
+        return self.path / "modules.json"
+
     @cached_property
     def lock(self) -> Path:
         return self.path / ".lock"

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import ValidationError
 
 from sweeper.config.secrets import HIDDEN, hide_password
 from sweeper.config.settings import Settings, plain
 from sweeper.errors import ConfigError
+from sweeper.frozen import Frozen
 from sweeper.study.layout import StudyFolder, shown, write_atomically
 from sweeper.study.snapshot import State
 from sweeper_workers.system import files
@@ -43,6 +44,12 @@ class Origin:
             return False
         return bool(self.objective or self.script or self.argv or self.notebook or not self.config)
 
+    def setting(self, key: str) -> str:
+        """How this user would give the setting a word as its value, with `{}` for that word."""
+        if self.hydra:
+            return f"hydra.sweeper.{key}={{}}"
+        return f"{key}: {{}}" if self.config else f'{key}="{{}}"'
+
     def flag(self, name: str) -> str:
         """An option such as `allow_changes`, as this user would turn it on."""
         if self.hydra and self.argv:
@@ -50,11 +57,7 @@ class Origin:
         return f"`{name}=True`" if self.in_python else f"`--{name.replace('_', '-')}`"
 
 
-class _ManifestPart(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class StoredOrigin(_ManifestPart):
+class StoredOrigin(Frozen):
     """An `Origin` as study.json holds it, without secrets."""
 
     in_python: bool
@@ -65,7 +68,7 @@ class StoredOrigin(_ManifestPart):
     argv: tuple[str, ...] = ()
 
 
-class Location(_ManifestPart):
+class Location(Frozen):
     """Where the trials are stored."""
 
     kind: Literal["folder", "database", "journal", "memory", "other"]
@@ -77,7 +80,7 @@ class Location(_ManifestPart):
         return self.address or names.get(self.kind, "a storage object")
 
 
-class Unnamed(_ManifestPart):
+class Unnamed(Frozen):
     """How a script finds its interrupted study again, when that has no name."""
 
     position: int
@@ -85,7 +88,7 @@ class Unnamed(_ManifestPart):
     fingerprint: str | None
 
 
-class ChangedSetting(_ManifestPart):
+class ChangedSetting(Frozen):
     """What `sweep set` made of a setting. Both values are spelled as in a config."""
 
     value: Any
@@ -93,7 +96,7 @@ class ChangedSetting(_ManifestPart):
     """What the sweep had been started with."""
 
 
-class Steering(_ManifestPart):
+class Steering(Frozen):
     """What the user's commands asked for, and later runs must still follow."""
 
     settings: dict[str, ChangedSetting] = {}
@@ -102,11 +105,8 @@ class Steering(_ManifestPart):
     """The parameters of each added trial, by the id of its command."""
     cancelled: tuple[int, ...] = ()
 
-    def but(self, **changes: Any) -> Steering:
-        return self.model_copy(update=changes)
 
-
-class Manifest(_ManifestPart):
+class Manifest(Frozen):
     """The content of study.json.
 
     Paths below the working directory are relative to it, so that a project can be moved.
@@ -133,9 +133,8 @@ class Manifest(_ManifestPart):
     steering: Steering = Steering()
     doubt: str | None = None
     """The doubt that stopped the run. The next run may change what the trials run, to mend it."""
-
-    def but(self, **changes: Any) -> Manifest:
-        return self.model_copy(update=changes)
+    doubts_direction: bool = False
+    """Until the next run says which way is better, no trial is the best."""
 
     def has_study_of(self, other: Manifest) -> bool:
         return (self.storage, self.study_name) == (other.storage, other.study_name)

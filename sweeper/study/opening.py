@@ -5,7 +5,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import optuna
@@ -15,9 +15,10 @@ from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
 
 from sweeper.config.algorithms import lacks_seed, make_pruner, make_sampler
+from sweeper.config.names import direction_of
 from sweeper.config.settings import Settings
 from sweeper.errors import ConfigError, FolderLost, StorageError
-from sweeper.study import study_dirs
+from sweeper.study import amending, study_dirs
 from sweeper.study.history import History, directions_of, find_study
 from sweeper.study.internals import storage_of
 from sweeper.study.layout import StudyFolder, shown
@@ -25,7 +26,6 @@ from sweeper.study.manifest import (
     Location,
     Manifest,
     Origin,
-    Steering,
     read_manifest,
     stored_origin,
     stored_settings,
@@ -41,48 +41,31 @@ class OpenStudy:
     """A study with its folder locked and its storage open, for the length of one run."""
 
     folder: StudyFolder
-    name: str
-    owner: str
+    manifest: Manifest
     cwd: Path
-    run: int
-    """How many runs came before this one."""
     study: optuna.Study
-    warnings: list[str]
     settings: Settings
     """With what `sweep set` has changed."""
+    warnings: list[str] = field(default_factory=list)
     earlier_parameters: set[str] = field(default_factory=set)
     """The names that `space` had in the last run."""
     notes: list[str] = field(default_factory=list)
     """Where the settings and an earlier `sweep set` disagree, which of them holds."""
-    _manifest: Manifest | None = None
     _held: ExitStack = field(default_factory=ExitStack)
-
-    @property
-    def steering(self) -> Steering:
-        return self._manifest.steering if self._manifest else Steering()
-
-    @property
-    def manifest(self) -> Manifest:
-        assert self._manifest
-        return self._manifest
 
     def store_manifest(self, manifest: Manifest) -> None:
         self.folder.check_not_lost()
         manifest.write(self.folder)
-        self._manifest = manifest
+        self.manifest = manifest
 
     def snapshot(self, state: State) -> StudySnapshot:
-        settings = self.settings.to_plain()
-        taken = take_snapshot(self.study, self.folder, self.name, self.owner, state, settings)
-        return replace(taken, in_python=bool(self._manifest and self._manifest.origin.in_python))
+        return take_snapshot(self.study, self.folder, self.manifest, state)
 
     def close(self, state: State) -> None:
-        manifest, self._manifest = self._manifest, None
         # If the state cannot be written, the study reads as interrupted, which is true enough.
         with self._held, suppress(OSError, FolderLost):
-            if manifest:
-                empty = self.run == 0 and not any(self.folder.trials.glob("*"))
-                manifest.but(state=state, empty=empty).write(self.folder)
+            empty = self.manifest.run == 0 and not any(self.folder.trials.glob("*"))
+            self.store_manifest(self.manifest.but(state=state, empty=empty))
 
 
 def open_study(
@@ -134,7 +117,8 @@ def open_study(
         )
         held.callback(stored.release)
 
-        manifest = _next_manifest(last, place, settings, origin, cwd, stored.location)
+        manifest = _next_manifest(last, place.folder, settings, origin, cwd, stored.location)
+        manifest = manifest.but(unnamed=place.unnamed)
         notes: list[str] = []
         if last:
             manifest, settings, notes = take_up_commands(
@@ -150,6 +134,9 @@ def open_study(
             anew = not last and (fresh or place.unnamed is not None)
             manifest = _create_or_join(stored.storage, settings, history, anew=anew)
             history = History(place.folder, last, manifest, find_study(stored.storage, manifest))
+        if last and history.study and history.has_trials and not study:
+            settings = _settle_direction(history.study, settings, last, warnings)
+            manifest = manifest.but(settings=stored_settings(settings, cwd))
         history.refuse_changes(
             settings, origin, is_users_study=bool(study), allow_changes=allow_changes
         )
@@ -165,21 +152,41 @@ def open_study(
         is_open = True
         return OpenStudy(
             folder=place.folder,
-            name=manifest.name,
-            owner=manifest.owner,
+            manifest=manifest,
             cwd=cwd,
-            run=manifest.run,
             study=study,
             warnings=warnings,
             settings=settings,
             earlier_parameters=set(last.settings.get("space", ()) if last else ()),
             notes=notes,
-            _manifest=manifest,
             _held=held.pop_all(),
         )
 
 
-def scratch_study(settings: Settings, folder: StudyFolder, cwd: Path) -> OpenStudy:
+def _settle_direction(
+    study: optuna.Study, settings: Settings, last: Manifest, warnings: list[str]
+) -> Settings:
+    """A stored study keeps its direction, unless it has stopped to ask for one."""
+    stored = directions_of(study)
+    if last.doubts_direction:
+        is_same_metric = settings.to_plain()["metric"] == last.settings["metric"]
+        if "direction" not in settings.given and settings.metric and is_same_metric:
+            raise ConfigError(str(last.doubt))
+        if stored != settings.direction and len(stored) == len(settings.direction):
+            amending.set_directions(study, settings.direction)
+    elif "direction" not in settings.given and len(settings.metric) == len(stored):
+        if stored != settings.direction and all(
+            direction_of(each.name) for each in settings.metric
+        ):
+            warnings.append(
+                f"this study was begun to {', '.join(stored)}, and keeps that direction; to"
+                f" {', '.join(settings.direction)}, start it anew"
+            )
+        return settings.but(direction=stored)
+    return settings
+
+
+def scratch_study(settings: Settings, origin: Origin, folder: StudyFolder, cwd: Path) -> OpenStudy:
     """A study in memory for `sweep try`, which locks and stores nothing."""
     name = settings.name or folder.path.name
     with quietly():
@@ -191,18 +198,19 @@ def scratch_study(settings: Settings, folder: StudyFolder, cwd: Path) -> OpenStu
         )
     with disk_errors():
         folder.scratch.mkdir(parents=True, exist_ok=True)
-    return OpenStudy(folder, name, uuid.uuid4().hex, cwd, 0, study, [], settings)
+    manifest = _next_manifest(None, folder, settings, origin, cwd, Location(kind="memory"))
+    return OpenStudy(folder, manifest, cwd, study, settings)
 
 
 def _next_manifest(
     last: Manifest | None,
-    place: study_dirs.Place,
+    folder: StudyFolder,
     settings: Settings,
     origin: Origin,
     cwd: Path,
     location: Location,
 ) -> Manifest:
-    name = settings.name or (last.name if last else place.folder.path.name)
+    name = settings.name or (last.name if last else folder.path.name)
     # In a shared storage, another name means another study. A folder's own journal has just one.
     same = last if last and (last.name == name or location.kind == "folder") else None
     return Manifest(
@@ -211,11 +219,10 @@ def _next_manifest(
         state="running",
         run=0,
         cwd=str(cwd),
-        folder=str(place.folder.path),
+        folder=str(folder.path),
         storage=location,
         study_name=same.study_name if same else name,
         joined=bool(same and same.joined),
-        unnamed=place.unnamed,
         origin=stored_origin(origin, cwd),
         settings=stored_settings(settings, cwd),
         given=tuple(sorted(settings.given)),

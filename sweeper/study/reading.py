@@ -6,7 +6,7 @@ import json
 import os
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -96,10 +96,9 @@ class StudyReader:
         if run != self._run or self._was_deleted():
             self._stored, self._ended = _load(folder, manifest), {}
             self._run = run
-        name, owner, settings = manifest.name, manifest.owner, manifest.settings
-        taken = take_snapshot(self._stored, folder, name, owner, state, settings, self._ended)
+        taken = take_snapshot(self._stored, folder, manifest, state, self._ended)
         self._ended = {trial.number: trial for trial in taken.trials if trial.ended}
-        return replace(taken, in_python=manifest.origin.in_python, doubt=manifest.doubt)
+        return taken
 
     def _was_deleted(self) -> bool:
         """A start makes the study anew if the one before it began no trial."""
@@ -194,19 +193,18 @@ def _noting_edits(
         f"{config} now differs in {', '.join(f'`{key}`' for key in edited)}, but this run has the"
         f" settings of the last; `sweep start {config}` uses the config as it is now"
     )
-    return settings.model_copy(update={"remarks": (*settings.remarks, remark)})
+    return settings.but(remarks=(*settings.remarks, remark))
 
 
 def take_snapshot(
     study: optuna.Study,
     folder: StudyFolder,
-    name: str,
-    owner: str,
+    manifest: Manifest,
     state: State,
-    settings: Mapping[str, Any],
     ended: Mapping[int, TrialSnapshot] = {},
 ) -> StudySnapshot:
     """`ended` has snapshots that can be used again, because an ended trial never changes."""
+    owner, settings = manifest.owner, manifest.settings
     trials = tuple(
         ended.get(trial.number)
         or snapshot_trial(trial, folder, owner, owner_alive=state == "running")
@@ -214,7 +212,7 @@ def take_snapshot(
         if trial.state is not TrialState.WAITING
     )
     return StudySnapshot(
-        name=name,
+        name=manifest.name,
         folder=folder,
         state=state,
         n_trials=settings.get("n_trials"),
@@ -224,6 +222,9 @@ def take_snapshot(
         settings=settings,
         study=study,
         budget=budget_use(study, owner, settings),
+        in_python=manifest.origin.in_python,
+        doubt=manifest.doubt,
+        doubts_direction=manifest.doubts_direction,
     )
 
 

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import json
 from enum import Enum
 from typing import Any, Literal
 
 from optuna.trial import FrozenTrial, TrialState
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
 
 from sweeper.errors import ConfigError
+from sweeper.frozen import Frozen
 
 RECORD_KEY = "sweeper"
 CONFIRMS = "sweeper_confirms"
 """The user attribute in which a run of a confirmation has the number of its finalist."""
 RECORD_VERSION = 3
+
+SAMPLED, DEFAULTS, ADDED = "sampled", "defaults", "added"
+"""The purposes that code other than their own policy asks about."""
 
 
 class Outcome(str, Enum):
@@ -77,11 +82,7 @@ class Outcome(str, Enum):
         return TrialState.FAIL if self.is_fault or self is Outcome.DOUBTED else TrialState.PRUNED
 
 
-class _Stored(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class Ladder(_Stored):
+class Ladder(Frozen):
     """One way to use less memory, and how far down it a trial is."""
 
     name: str
@@ -102,7 +103,7 @@ Rung = tuple[Ladder, ...]
 """A trial's place on all its ladders, in the order in which the objective asked for them."""
 
 
-class Misfit(_Stored):
+class Misfit(Frozen):
     """A rung on which the trial ran out of memory."""
 
     rung: Rung
@@ -111,8 +112,8 @@ class Misfit(_Stored):
     """The bytes that it was allowed, where known."""
 
 
-class AttemptSummary(_Stored):
-    """What one attempt spent of a `budget`. Times are seconds since the attempt was started."""
+class AttemptSummary(Frozen):
+    """What one attempt spent. Times are seconds since the attempt was started."""
 
     outcome: Outcome
     seconds: float
@@ -124,7 +125,7 @@ class AttemptSummary(_Stored):
     """It failed through its GPU or a neighbour, so its steps are not counted."""
 
 
-class Record(_Stored):
+class Record(Frozen):
     """All that Sweeper knows of a trial beyond what Optuna does. It is a system attribute."""
 
     version: int = RECORD_VERSION
@@ -150,12 +151,20 @@ class Record(_Stored):
     """A hash of the objective's source, as the latest attempt ran it."""
     replaces: int | None = None
     """The failed trial whose place in the budget this one took."""
-    is_defaults: bool = False
-    """Whether it is the trial of `defaults`."""
-    added: str | None = None
-    """The id of the `sweep add` that asked for it."""
-    derived: dict[str, Any] = {}
-    """Parameters whose real value is computed from the one that the sampler drew."""
+    purpose: str = SAMPLED
+    """Why it was started."""
+    key: str | None = None
+    """Tells it from the others of its purpose, such as the id of a `sweep add`."""
+    may_pause: bool = True
+    may_prune: bool = True
+    omitted: tuple[str, ...] = ()
+    """Parameters that the script was not told, so that it used its own values."""
+    real_values: dict[str, Any] = Field(default={}, alias="derived")
+    """Parameters whose real value is not the one that the sampler drew."""
+    derived_values: dict[str, Any] = {}
+    """The values of the setting `derived`, as the latest attempt got them."""
+    starts_over: bool = False
+    """Its next attempt is to begin in an empty folder."""
     place: str | None = None
     """Where on a cluster the latest attempt ran."""
     gpus: tuple[str, ...] = ()
@@ -164,18 +173,25 @@ class Record(_Stored):
     peak_host_memory: int | None = None
     peak_gpu_memory: int | None = None
     history: tuple[AttemptSummary, ...] = ()
-    """Its attempts under a `budget`, from which a resume works out what is spent."""
+    """Its attempts, from which a resume works out what is spent."""
 
     @property
-    def is_users_choice(self) -> bool:
-        """The budgeted search pauses no trial whose parameters the user chose."""
-        return self.is_defaults or self.added is not None
+    def is_defaults(self) -> bool:
+        return self.purpose == DEFAULTS
 
-    def but(self, **changes: Any) -> Record:
-        return self.model_copy(update=changes)
+    @property
+    def added(self) -> str | None:
+        return self.key if self.purpose == ADDED else None
 
     def to_stored(self) -> dict[str, Any]:
-        return {**self.model_dump(mode="json", exclude_defaults=True), "version": RECORD_VERSION}
+        stored = self.model_dump(mode="json", exclude_defaults=True, by_alias=True)
+        marks = {"is_defaults": self.is_defaults, "added": self.added}
+        return stored | {"version": RECORD_VERSION} | {k: mark for k, mark in marks.items() if mark}
+
+
+def spelled(params: object) -> str:
+    """Parameters as text, to compare them: NaN then equals itself, and 1 does not equal true."""
+    return json.dumps(params, sort_keys=True, default=repr)
 
 
 def real_params(trial: FrozenTrial) -> dict[str, Any]:
@@ -198,4 +214,16 @@ def record_of(trial: FrozenTrial) -> Record | None:
             f"trial {trial.number} was stored by a newer Sweeper (record version "
             f"{stored['version']}; this one reads up to {RECORD_VERSION}): upgrade Sweeper"
         )
-    return Record.model_validate(stored)
+    return Record.model_validate(stored if stored["version"] >= 3 else _with_purpose(stored, trial))
+
+
+def _with_purpose(stored: dict[str, Any], trial: FrozenTrial) -> dict[str, Any]:
+    """Formats 1 and 2 tell a trial's purpose by other marks."""
+    protected = {"may_pause": False, "may_prune": False}
+    if stored.get("is_defaults"):
+        return stored | protected | {"purpose": DEFAULTS}
+    if CONFIRMS in trial.user_attrs:
+        return stored | protected | {"purpose": "confirmation"}
+    if id := stored.get("added"):
+        return stored | {"purpose": ADDED, "key": id, "may_pause": False}
+    return stored

@@ -46,6 +46,8 @@ _IGNORE_PRUNED = (samplers.CmaEsSampler, samplers.GPSampler, samplers.BaseGASamp
 _NEED_EVERY_PARAMETER = (*_IGNORE_PRUNED, samplers.QMCSampler, samplers.BruteForceSampler)
 """These never search a new parameter as long as they see trials that lack it."""
 
+HeldParam = tuple[int, str, float, BaseDistribution]
+
 _SAY_NOTHING = (Outcome.CANCELLED, Outcome.DOUBTED)
 _CMA_STATE = ("cma:", "sepcma:", "cmawm:")
 
@@ -85,6 +87,8 @@ class TrialsView:
         """The parameters that the settings declare."""
         self.drawing: tuple[int, Mapping[str, BaseDistribution]] | None = None
         """The trial that is being drawn for, and its parameters with the one now asked for."""
+        self.held: list[HeldParam] | None = None
+        """While it is a list, draws go there and not to the storage."""
         self._study = study
         self._storage = internals.storage_of(study)
         self._change = change
@@ -117,7 +121,10 @@ class TrialsView:
     def set_trial_param(
         self, trial_id: int, name: str, value: float, distribution: BaseDistribution
     ) -> None:
-        storages.set_param(self._storage, trial_id, name, value, distribution)
+        if self.held is None:
+            storages.set_param(self._storage, trial_id, name, value, distribution)
+        else:
+            self.held.append((trial_id, name, value, distribution))
 
     def get_study_system_attrs(self, study_id: int) -> dict[str, Any]:
         attrs = self._storage.get_study_system_attrs(study_id)
@@ -134,7 +141,10 @@ class TrialsView:
 
     def _shown(self, trial: FrozenTrial) -> FrozenTrial:
         shown = self._in_present_space(trial)
-        if trial.system_attrs.get(RECORD_KEY, {}).get("outcome") in _SAY_NOTHING:
+        record, sampler = trial.system_attrs.get(RECORD_KEY, {}), self._study.sampler
+        # Optuna's samplers would stop modelling an omitted parameter together with the others.
+        is_partial = record.get("omitted") and type(sampler).__module__.startswith("optuna.")
+        if is_partial or record.get("outcome") in _SAY_NOTHING:
             shown = _hidden(shown)
         if trial.state.is_finished():
             self._ended[trial.number] = shown

@@ -6,6 +6,7 @@ trials and samplers.
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
@@ -27,10 +28,9 @@ from sweeper.errors import ConfigError
 from sweeper.study import changes, internals, storages
 from sweeper.study.opening import OpenStudy
 from sweeper.study.record import RECORD_KEY, Record
-from sweeper.study.sampler_view import BLAME, SpaceChange, TrialsView, ViewedStudy
+from sweeper.study.sampler_view import BLAME, HeldParam, SpaceChange, TrialsView, ViewedStudy
+from sweeper.study.snapshot import SPACE_KEY
 from sweeper_workers.trial.plain import stand_in
-
-SPACE_KEY = "sweeper:space"
 
 
 class Sampling:
@@ -62,6 +62,17 @@ class Sampling:
         """What `ask` would have returned. `sampler` draws for it in place of the study's own."""
         study = self._viewed if sampler is None else internals.with_sampler(self._viewed, sampler)
         return internals.take_up(study, trial_id)
+
+    @contextlib.contextmanager
+    def held_back(self) -> Iterator[list[HeldParam]]:
+        """Draws are stored only when the block ends, and only those that are still in the list."""
+        held = self._view.held = []
+        try:
+            yield held
+        finally:
+            self._view.held = None
+        for param in held:
+            self._view.set_trial_param(*param)
 
     def suggest(self, trial: optuna.Trial, name: str, distribution: BaseDistribution) -> Any:
         """The trial's value for a parameter. Raises `ValueError` if it can have none."""
@@ -157,7 +168,7 @@ class Sampling:
         known = self._view.space
         complete = self._study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
         always = {name for name, dimension in space.items() if not dimension.when}
-        added = {name for trial in complete for name in always - trial.params.keys()}
+        added = {name for trial in complete for name in always - _names_of(trial)}
         added -= self._change.added
         removed &= known.keys()
         recent = self._study.get_trials(deepcopy=False)[self._change.since :]
@@ -205,13 +216,13 @@ class Sampling:
         if self._was_edited(source):
             earlier = self._viewed.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
             always = set.intersection(*(set(each.params) for each in earlier)) if earlier else set()
-            if removed := always - trial.params.keys():
+            if removed := always - _names_of(trial):
                 change.removed |= removed
                 change.added -= removed
                 self._store_change(starts_anew=True)
         self._completed_source = source
-        if trial.number >= change.since and not change.added <= trial.params.keys():
-            change.added &= trial.params.keys()  # The others have turned out to be conditional.
+        if trial.number >= change.since and not change.added <= _names_of(trial):
+            change.added &= _names_of(trial)  # The others have turned out to be conditional.
             self._store_change(starts_anew=False)
 
     def _was_edited(self, source: str | None) -> bool:
@@ -233,6 +244,11 @@ class Sampling:
 
 def _source_of(trial: FrozenTrial) -> str | None:
     return cast("str | None", trial.system_attrs.get(RECORD_KEY, {}).get("source"))
+
+
+def _names_of(trial: FrozenTrial) -> set[str]:
+    """Its parameters, with those that it left to the script."""
+    return {*trial.params, *trial.system_attrs.get(RECORD_KEY, {}).get("omitted", ())}
 
 
 def _are_choices(*distributions: BaseDistribution) -> bool:

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from typing import Any, Literal
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from sweeper.study.internals import fixed_params
+from sweeper.config.script_values import seeds_among
+from sweeper.study.internals import fixed_params, system_attrs
 from sweeper.study.layout import StudyFolder, TrialFolder
 from sweeper.study.metrics import last_logged
 from sweeper.study.record import Outcome, Record, real_params, record_of
 
 State = Literal["running", "interrupted", "stopped", "failed", "finished"]
+
+SPACE_KEY = "sweeper:space"
 
 _PLAIN_OUTCOMES = {
     TrialState.COMPLETE: Outcome.COMPLETE,
@@ -46,10 +50,40 @@ class TrialSnapshot:
     """For a trial that Sweeper did not start, a blank one."""
     folder: TrialFolder | None
     """None for a trial that another folder, or plain Optuna, started in a shared study."""
+    stored: FrozenTrial = field(compare=False, repr=False)
+
+    @property
+    def drawn(self) -> Mapping[str, Any]:
+        """The parameters as the sampler has them."""
+        return self.stored.params
+
+    @property
+    def fixed(self) -> Mapping[str, Any]:
+        """The parameters that it was to run with, whether or not it got as far as drawing them."""
+        return fixed_params(self.stored)
+
+    @property
+    def real_floats(self) -> dict[str, Any]:
+        """What a repeat must keep: only a drawn float can come to stand for another value."""
+        return {name: self.params[name] for name, v in self.drawn.items() if isinstance(v, float)}
+
+    @property
+    def reports(self) -> Mapping[int, float]:
+        return self.stored.intermediate_values
+
+    def why_not_the_defaults(self, command: Sequence[str] | None) -> str | None:
+        """For a trial of `defaults`: why it was only a starting point, and how to mend that."""
+        free = self.drawn.keys() - self.fixed.keys() - seeds_among(self.params, command)
+        if drawn := sorted(name for name in free if not self.stored.distributions[name].single()):
+            entries = ", ".join(f"{name}: ..." for name in drawn)
+            return f"`defaults` has no value for {', '.join(drawn)}; add {{{entries}}} to it"
+        if self.values and (unused := sorted(self.fixed.keys() - self.drawn.keys())):
+            return f"the objective never drew {', '.join(unused)} of `defaults`; check the spelling"
+        return None
 
     @property
     def seconds(self) -> float | None:
-        """How long it took. Under a `budget` that leaves out the time for which it was paused."""
+        """How long it took, without the time between its attempts."""
         if self.record.history and self.outcome is not Outcome.RUNNING:
             return sum(attempt.seconds for attempt in self.record.history)
         return (self.ended - self.started).total_seconds() if self.started and self.ended else None
@@ -95,12 +129,34 @@ class StudySnapshot:
     """It was last run by a script or a notebook, so `sweep` can read it but not run it."""
     doubt: str | None = None
     """The doubt that stopped its last run."""
+    doubts_direction: bool = False
+
+    @property
+    def latest_of_defaults(self) -> TrialSnapshot | None:
+        own = (t for t in reversed(self.trials) if t.folder and t.outcome is not Outcome.DOUBTED)
+        return next((trial for trial in own if trial.record.is_defaults), None)
 
     @property
     def defaults(self) -> TrialSnapshot | None:
-        """The latest trial of `defaults`, unless that setting has been removed since."""
-        own = (t for t in reversed(self.trials) if t.folder and t.record.is_defaults)
-        return next(own, None) if self.settings.get("defaults") else None
+        """The trial that ran what the user would run without a sweep, if one has."""
+        trial = self.latest_of_defaults if self.settings.get("defaults") else None
+        return None if not trial or self.why_not_the_defaults(trial) else trial
+
+    def why_not_the_defaults(self, trial: TrialSnapshot) -> str | None:
+        if trial.values and not self.has_present_parameters(trial):
+            return "the parameters have changed since they ran; give `defaults` a value for each"
+        return trial.why_not_the_defaults(self.settings.get("command"))
+
+    def has_present_parameters(self, trial: TrialSnapshot) -> bool:
+        """False for a complete trial from before a parameter was added or removed."""
+        names, change = {*trial.params, *trial.record.omitted}, self._space_change
+        return names.issuperset(change.get("added", ())) and names.isdisjoint(
+            change.get("removed", ())
+        )
+
+    @cached_property
+    def _space_change(self) -> Mapping[str, Any]:
+        return dict(system_attrs(self.study).get(SPACE_KEY, {}))
 
     @property
     def retriable(self) -> set[int]:
@@ -119,9 +175,6 @@ def snapshot_trial(
         outcome = _PLAIN_OUTCOMES[trial.state]
     if outcome is Outcome.RUNNING and own and not owner_alive:
         outcome = Outcome.INTERRUPTED
-    never_drawn = fixed_params(trial).keys() - trial.params.keys()
-    if record.is_defaults and outcome is Outcome.COMPLETE and never_drawn:
-        record = record.but(is_defaults=False)  # It ran something else than the user's defaults.
     step = trial.last_step
     return TrialSnapshot(
         number=trial.number,
@@ -136,10 +189,11 @@ def snapshot_trial(
         ended=trial.datetime_complete,
         record=record,
         folder=folder.trial(trial.number) if own else None,
+        stored=trial,
     )
 
 
-def count_spent(trials: tuple[TrialSnapshot, ...]) -> int:
+def count_spent(trials: Iterable[TrialSnapshot]) -> int:
     """How many of a folder's ended trials count against its budget."""
     own = [trial for trial in trials if trial.folder]
     replaced = {trial.record.replaces for trial in own}

@@ -20,19 +20,15 @@ from pydantic import BaseModel, Field
 from sweeper.config import readers
 from sweeper.config.loading import override, parse_assignments, settings_from
 from sweeper.config.readers import Invalid, closest, printable, spelled
-from sweeper.config.settings import KEYS, Settings, plain
+from sweeper.config.settings import KEYS, Settings, Trait, keys_that, plain
 from sweeper.config.space import read_dimension, read_params
 from sweeper.errors import ConfigError
 from sweeper.study import changes
 from sweeper.study.manifest import FORMAT, ChangedSetting, Manifest
 from sweeper.study.record import is_doubted, record_of
 
-LIMITS = ("trial_timeout", "stall_timeout", "trial_memory", "grace_period")
-SETTABLE = ("n_jobs", "n_trials", "budget", "timeout", "target", *LIMITS, "retries", "max_failures")
+SETTABLE = keys_that(Trait.STEERABLE)
 """The settings that `sweep set` changes, beside the parameters in `space`."""
-
-# No rule ties these to what can be set, and study.json has only descriptions of some of them.
-_UNCHECKED = {"objective", "objective_args", "storage", "env", "track", "warm_start", "pruner"}
 
 
 class SteeringCommand(BaseModel):
@@ -110,7 +106,7 @@ def _check_add(
     known, said = [*settings.space, *suggested], list[str]()
     try:
         params = readers.mapping(readers.data)(params)
-        read_params(settings.space, params)
+        settings.read_params(params)
     except Invalid as invalid:
         raise ConfigError(_lines(invalid)) from None
     for name in [name for name in params if name not in settings.space]:
@@ -200,9 +196,11 @@ def _assign(stated: dict[str, Any], key: str, value: Any) -> tuple[dict[str, Any
 
 def _settings_in(manifest: Manifest, changed: Mapping[str, Any], cwd: Path) -> Settings:
     """The stored settings with those changes, as far as they are needed to check a command."""
-    values = {key: manifest.settings[key] for key in manifest.given if key not in _UNCHECKED}
+    keys = (key for key in manifest.given if key not in keys_that(Trait.DESCRIBED))
+    values = {key: manifest.settings[key] for key in keys}
     if values.get("sampler") != "grid":
         values.pop("sampler", None)
+    values.pop("confirm", None)  # Its rule needs the objective, and nothing here can change it.
     return settings_from({**values, **changed}, in_python="command" not in values, cwd=cwd)
 
 
@@ -232,7 +230,7 @@ def take_up_commands(
     if kept:
         try:
             checked = _check_set({key: change.value for key, change in kept.items()}, now, cwd)
-            now, settings = checked.manifest, settings.model_copy(update=checked.settings)
+            now, settings = checked.manifest, settings.but(**checked.settings)
         except ConfigError as error:
             kept, said = {}, [f"what `sweep set` changed no longer fits, and is dropped: {error}"]
     return now.but(steering=last.steering.but(settings=kept)), settings, said

@@ -16,10 +16,12 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from sweeper.analysis.results import jsonable, leaders_of
 from sweeper.config.loading import parse_assignments
 from sweeper.config.readers import Invalid, show_size
 from sweeper.config.space import read_dimension
 from sweeper.errors import ConfigError
+from sweeper.formatting import printable
 from sweeper.study.layout import StudyFolder, shown
 from sweeper.study.manifest import Manifest, read_manifest
 from sweeper.study.metrics import read_measurements
@@ -28,11 +30,9 @@ from sweeper.study.record import Outcome
 from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.study.steering import SETTABLE
 from sweeper.views.event_lines import rung_of
-from sweeper.views.formatting import printable
 from sweeper.views.progress import LogTail
 from sweeper.views.report import data
 from sweeper.views.report.curves import learning_curves, trial_curves
-from sweeper.views.results import jsonable, leaders_of
 
 LOG_BYTES = 2**17
 """How much of the end of a log is shown."""

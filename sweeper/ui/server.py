@@ -41,11 +41,11 @@ from starlette.routing import Route
 
 from sweeper.coordinator import control
 from sweeper.errors import ConfigError, SweeperError
+from sweeper.formatting import printable
 from sweeper.study.layout import StudyFolder, shown
 from sweeper.study.reading import is_running
 from sweeper.study.steering import SteeringCommand
 from sweeper.ui.feed import Feed, file_times
-from sweeper.views.formatting import printable
 from sweeper.views.overview import listed, study_folders
 from sweeper.views.report import empty_page, page_scripts, plotly_script
 

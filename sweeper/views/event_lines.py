@@ -9,11 +9,7 @@ from typing import Any
 from rich.cells import cell_len, chop_cells
 from rich.text import Text
 
-from sweeper.study.layout import shown
-from sweeper.study.record import CONFIRMS, Outcome
-from sweeper.study.snapshot import BudgetUse, StudySnapshot, TrialSnapshot
-from sweeper.views.events import AttemptEnded, Notice
-from sweeper.views.formatting import (
+from sweeper.formatting import (
     counted,
     one_line,
     printable,
@@ -22,6 +18,10 @@ from sweeper.views.formatting import (
     show_value,
     show_values,
 )
+from sweeper.study.layout import shown
+from sweeper.study.record import CONFIRMS, Outcome
+from sweeper.study.snapshot import BudgetUse, StudySnapshot, TrialSnapshot
+from sweeper.views.events import AttemptEnded, Notice
 
 
 def style_of(outcome: Outcome) -> str:

@@ -59,7 +59,6 @@ class TrialEnded:
     """Once for each trial. A skipped trial may have had no `AttemptBegan`."""
 
     trial: TrialSnapshot
-    spent: int
 
 
 @dataclass(frozen=True)
@@ -89,6 +88,8 @@ class Notice:
 
     text: str
     warning: bool = True
+    key: str | None = None
+    """Of a policy's notices with one key, only the first is shown. The default is the text."""
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from sweeper.analysis.confirmed import Confirmed
+from sweeper.analysis.results import Leaders, attributes_of, jsonable, leaders_of, result_json
+from sweeper.formatting import printable
 from sweeper.study.layout import write_atomically
 from sweeper.study.record import CONFIRMS
 from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.study.study_dirs import aside
 from sweeper.views import events, overview
-from sweeper.views.confirmed import Confirmed
 from sweeper.views.event_lines import rung_of
-from sweeper.views.formatting import printable
 from sweeper.views.periodic import PeriodicThread
-from sweeper.views.results import Leaders, attributes_of, jsonable, leaders_of, result_json
 
 BEST_JSON, BEST_LINK, TRIALS_CSV = "best.json", "best", "trials.csv"
 WINNER_JSON, WINNER_LINK = "winner.json", "winner"
@@ -159,6 +159,7 @@ class TrialTable:
 
     def put(self, trial: TrialSnapshot) -> None:
         groups = {
+            "derived": trial.record.derived_values,
             "metrics": trial.logged,
             "params": trial.params,
             "rung": rung_of(trial),

@@ -16,12 +16,9 @@ from typing import Any
 from rich.cells import cell_len
 from rich.text import Text
 
+from sweeper.analysis.results import Leaders
 from sweeper.config.readers import show_size
-from sweeper.study.metrics import REPORTED, Measurement
-from sweeper.study.record import Outcome
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.views import event_lines, events
-from sweeper.views.formatting import (
+from sweeper.formatting import (
     counted,
     one_line,
     show_duration,
@@ -30,7 +27,10 @@ from sweeper.views.formatting import (
     show_values,
     sparkline,
 )
-from sweeper.views.results import Leaders
+from sweeper.study.metrics import REPORTED, Measurement
+from sweeper.study.record import Outcome
+from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
+from sweeper.views import event_lines, events
 
 
 @dataclass
@@ -103,6 +103,7 @@ class DisplayState:
                 self.pending = lines
             case events.AttemptBegan(trial):
                 self.add_row(trial, time.time())
+                self.spent -= trial.record.replaces is not None and trial.record.attempts == 1
             case events.AttemptEnded(trial):
                 self.rows.pop(trial.number, None)
                 if trial.outcome is Outcome.PAUSED:
@@ -112,10 +113,10 @@ class DisplayState:
                 self.timeout = study.settings.get("timeout")
             case events.BudgetSpent(spent) if self.budget:
                 self.budget = replace(self.budget, spent=spent.get(self.budget.unit, 0.0))
-            case events.TrialEnded(trial, spent):
+            case events.TrialEnded(trial):
                 self.paused.discard(trial.number)
                 self.rows.pop(trial.number, None)
-                self.spent = spent
+                self.spent += trial.outcome.is_counted
                 self._count(trial)
 
     def add_row(self, trial: TrialSnapshot, began: float) -> RunningTrial:

@@ -15,7 +15,9 @@ from typing import Any
 
 from rich.text import Text
 
+from sweeper.analysis.results import Leaders, leaders_of, ranked_trials, result_json
 from sweeper.errors import ConfigError, SweeperError
+from sweeper.formatting import one_line, show_value, show_values
 from sweeper.study.layout import StudyFolder, shown, write_atomically
 from sweeper.study.manifest import read_manifest
 from sweeper.study.reading import read_study
@@ -23,8 +25,6 @@ from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.study.study_dirs import folder_at
 from sweeper.views.console import write_lines
 from sweeper.views.event_lines import aligned
-from sweeper.views.formatting import one_line, show_value, show_values
-from sweeper.views.results import Leaders, leaders_of, ranked_trials, result_json
 
 _LISTING = ".listing.json"
 

@@ -7,29 +7,27 @@ import re
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from rich.text import Text
 
 from sweeper.config.readers import show_size
+from sweeper.formatting import printable
 from sweeper.study.layout import shown
 from sweeper.study.snapshot import TrialSnapshot
 from sweeper.views import event_lines, events
 from sweeper.views.console import NotebookScreen, Screen, TerminalScreen, in_notebook, is_terminal
 from sweeper.views.events import Event, View
-from sweeper.views.formatting import printable
 from sweeper.views.live_display import DisplayState, draw
 from sweeper.views.periodic import PeriodicThread
 
 
 def progress_view(*, quiet: bool, show_output: bool) -> View:
     """The live display in a terminal or a notebook, and plain lines anywhere else."""
-    if quiet:
-        screen = Screen()
-    elif in_notebook():
-        screen = NotebookScreen()
-    else:
-        screen = TerminalScreen() if is_terminal(sys.stderr) else Screen()
+    screen: type[Screen] = Screen
+    if not quiet and (in_notebook() or is_terminal(sys.stderr)):
+        screen = NotebookScreen if in_notebook() else TerminalScreen
     return ProgressView(screen, quiet=quiet, show_output=show_output)
 
 
@@ -38,8 +36,11 @@ class ProgressView:
 
     _state: DisplayState
 
-    def __init__(self, screen: Screen, *, quiet: bool, show_output: bool) -> None:
-        self._screen = screen
+    def __init__(
+        self, make_screen: Callable[[], Screen], *, quiet: bool, show_output: bool
+    ) -> None:
+        self._make_screen = make_screen
+        self._screen = screen = make_screen()
         self._quiet = quiet
         self._show_output = show_output
         self._has_display = screen.room() is not None
@@ -82,6 +83,9 @@ class ProgressView:
             self._screen.close()
 
     def _begin(self, event: events.SweepBegan) -> None:
+        if self._open:  # A confirmation follows the search, below its last picture.
+            self.close()
+            self._screen, self._thread = self._make_screen(), PeriodicThread(self._tick, 0.25)
         self._state = DisplayState(event.study, began=time.time())
         self._screen.open()
         self._open = True

@@ -7,16 +7,16 @@ import time
 from contextlib import closing, suppress
 from typing import Any
 
+from sweeper.analysis.confirmed import read_confirmed
+from sweeper.analysis.results import jsonable, leaders_of, result_json
 from sweeper.study.layout import StudyFolder, shown
 from sweeper.study.metrics import read_measurements
 from sweeper.study.reading import StudyReader, is_running, read_study
 from sweeper.study.record import Outcome
 from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.views.confirmed import read_confirmed
 from sweeper.views.console import Screen, TerminalScreen, is_terminal, size_of, write_lines
 from sweeper.views.event_lines import rung_of, sweep_began, trial_ended, where_to_look
 from sweeper.views.live_display import DisplayState, draw
-from sweeper.views.results import jsonable, leaders_of, result_json
 from sweeper.views.summary import print_summary
 
 _METRICS_TAIL = 2**16
@@ -28,6 +28,7 @@ def status_json(study: StudySnapshot) -> dict[str, Any]:
     return {
         "name": study.name,
         "state": study.state,
+        **({"doubt": study.doubt} if study.doubt else {}),
         "n_trials": study.n_trials,
         "spent": study.spent,
         "budget": vars(study.budget) if study.budget else None,
@@ -47,6 +48,7 @@ def _trial_json(trial: TrialSnapshot) -> dict[str, Any]:
         "outcome": trial.outcome.value,
         "values": trial.values,
         "params": trial.params,
+        **({"derived": record.derived_values} if record.derived_values else {}),
         "attempts": record.attempts,
         "reason": record.reason,
         "last_step": trial.last_step,

@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from optuna.distributions import BaseDistribution, FloatDistribution, IntDistribution
 from rich.text import Text
 
-from sweeper.config.readers import show_size
-from sweeper.study.layout import shown
-from sweeper.study.record import Outcome
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.views import event_lines
-from sweeper.views.confirmed import Confirmed, read_confirmed, way_to_confirm
-from sweeper.views.console import size_of, write_lines
-from sweeper.views.events import Event, SweepEnded
-from sweeper.views.exports import BEST_JSON, BEST_LINK, TRIALS_CSV, WINNER_JSON, WINNER_LINK
-from sweeper.views.formatting import (
+from sweeper.analysis.advice import advice_of
+from sweeper.analysis.confirmed import Confirmed, read_confirmed, way_to_confirm
+from sweeper.analysis.results import Leaders, group_failures, leaders_of
+from sweeper.formatting import (
     counted,
     one_line,
     printable,
@@ -28,7 +20,12 @@ from sweeper.views.formatting import (
     show_value,
     show_values,
 )
-from sweeper.views.results import Leaders, group_failures, leaders_of
+from sweeper.study.layout import shown
+from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
+from sweeper.views import event_lines
+from sweeper.views.console import size_of, write_lines
+from sweeper.views.events import Event, SweepEnded
+from sweeper.views.exports import BEST_JSON, BEST_LINK, TRIALS_CSV, WINNER_JSON, WINNER_LINK
 
 _MOST_LISTED = 10
 _WINNER_FILES = {
@@ -63,8 +60,9 @@ def print_summary(study: StudySnapshot) -> None:
     summary = list(_heading(study))
     for section in (
         _result(study, leaders, width),
+        _doubt(study),
         _failures(study, width),
-        _advice(study, leaders.best, width),
+        _advice(study, width),
         _files(study, confirmed),
         _confirmation(confirmed, width) if confirmed else _how_to_confirm(study, leaders),
     ):
@@ -101,7 +99,7 @@ def _result(study: StudySnapshot, leaders: Leaders, width: int) -> Iterator[Text
         yield Text.assemble(
             ("Best value: ", "bold"), (value, "bold green"), f", in trial {best.number}"
         )
-        yield from _parameters(best)
+        yield from _parameters(best, best.params)
         yield from _against_defaults(best, study)
     elif front := sorted(leaders.front, key=lambda trial: leaders.losses(trial) or ()):
         directions = ", ".join(study.directions)
@@ -120,10 +118,18 @@ def _result(study: StudySnapshot, leaders: Leaders, width: int) -> Iterator[Text
             yield event_lines.cropped(line, width)
         if len(front) > len(listed):
             yield Text(f"  and {len(front) - len(listed)} more, in {BEST_JSON}", "dim")
+    elif study.doubts_direction:
+        yield Text("No trial is the best until `direction` is set.", "yellow")
     elif any(trial.values for trial in study.trials):
         yield Text("Every trial that completed broke a constraint.", "yellow")
     else:
         yield Text("No trial completed.", "yellow")
+
+
+def _doubt(study: StudySnapshot) -> Iterator[Text]:
+    if study.doubt:
+        yield Text("Stopped on a doubt", "bold")
+        yield from (Text(f"  {printable(line)}") for line in study.doubt.splitlines())
 
 
 def _confirmation(confirmed: Confirmed, width: int) -> Iterator[Text]:
@@ -134,7 +140,7 @@ def _confirmation(confirmed: Confirmed, width: int) -> Iterator[Text]:
         (
             confirmed.name_of(each),
             confirmed.score_of(each) + ", then dropped" * each.dropped,
-            show_params(confirmed.searched[each.number].params),
+            show_params(confirmed.params_of(each)),
         )
         for each in result.candidates
     ]
@@ -143,7 +149,9 @@ def _confirmation(confirmed: Confirmed, width: int) -> Iterator[Text]:
     yield Text()
     yield Text(verdict, "bold green" if result.comparison.verdict == "better" else "bold")
     if result.comparison.verdict != "worse":
-        yield from _parameters(confirmed.searched[result.winner.number])
+        yield from _parameters(
+            confirmed.searched[result.winner.number], confirmed.params_of(result.winner)
+        )
     yield from map(Text, others)
 
 
@@ -167,10 +175,14 @@ def _against_defaults(best: TrialSnapshot, study: StudySnapshot) -> Iterator[Tex
             )
         else:
             yield Text(f"Your defaults, in trial {trial.number}, have no value: {trial.outcome}.")
+    elif study.settings.get("defaults") and (trial := study.latest_of_defaults):
+        why = one_line(study.why_not_the_defaults(trial) or "")
+        yield Text(f"Trial {trial.number} was only a starting point: {why}.")
 
 
-def _parameters(trial: TrialSnapshot) -> Iterator[Text]:
-    settled = {**trial.params, **event_lines.rung_of(trial)}
+def _parameters(trial: TrialSnapshot, params: Mapping[str, Any]) -> Iterator[Text]:
+    own = dict.fromkeys(trial.record.omitted, "the script's own")
+    settled = {**params, **own, **event_lines.rung_of(trial)}
     return event_lines.aligned([(one_line(name), show_value(v, 6)) for name, v in settled.items()])
 
 
@@ -195,13 +207,8 @@ def _failures(study: StudySnapshot, width: int) -> Iterator[Text]:
         yield Text(f"  and {count} more with other causes, in {TRIALS_CSV}", "dim")
 
 
-def _advice(study: StudySnapshot, best: TrialSnapshot | None, width: int) -> Iterator[Text]:
-    hints: list[str] = []
-    if best:
-        stored = {trial.number: trial for trial in study.study.get_trials(deepcopy=False)}
-        hints += advice_on_ranges(best, stored[best.number].distributions, len(study.trials))
-    hints += advice_on_memory(study.trials, study.settings)
-    hints += advice_on_gpu_sharing(study.trials, study.settings)
+def _advice(study: StudySnapshot, width: int) -> Iterator[Text]:
+    hints = list(advice_of(study))
     if hints:
         yield Text("Advice", "bold")
     for hint in hints:
@@ -213,77 +220,3 @@ def _files(study: StudySnapshot, confirmed: Confirmed | None) -> Iterator[Text]:
     yield Text.assemble(("Files", "bold"), f" in {printable(shown(folder))}")
     files = _WINNER_FILES | _FILES if confirmed else _FILES
     yield from event_lines.aligned([each for each in files.items() if (folder / each[0]).exists()])
-
-
-_Range = FloatDistribution | IntDistribution
-_ENOUGH_TRIALS = 5
-_EDGE = 0.05
-_HEADROOM = 1.1
-
-
-def advice_on_ranges(
-    best: TrialSnapshot, distributions: Mapping[str, BaseDistribution], tried: int
-) -> Iterator[str]:
-    if tried < _ENOUGH_TRIALS:
-        return
-    for name, space in distributions.items():
-        if name in best.record.derived or not isinstance(space, _Range):
-            continue
-        value = best.params[name]
-        # Of only two or three values, the best is at an edge more often than not.
-        has_middle = space.high - space.low > 2.5 * (space.step or 0)
-        if not has_middle or not space.low <= value <= space.high:
-            continue
-        scale = math.log if space.log else float
-        place = (scale(value) - scale(space.low)) / (scale(space.high) - scale(space.low))
-        # A range that starts at 0, as dropout's does, seldom can go lower.
-        if place >= 1 - _EDGE or (place <= _EDGE and space.low != 0):
-            edge, way = ("lower", "lower") if place < 0.5 else ("upper", "higher")
-            yield (
-                f"The best {one_line(name)}, {show_value(value)}, is at the {edge} edge of its "
-                f"range ({show_value(space.low)} to {show_value(space.high)}): "
-                f"if it can go {way}, widen the range."
-            )
-
-
-def advice_on_memory(trials: Sequence[TrialSnapshot], settings: Mapping[str, Any]) -> Iterator[str]:
-    lost = sum(max(len(trial.record.misfits), trial.outcome.is_out_of_memory) for trial in trials)
-    if lost < 2:
-        return
-    remedies = []
-    if any(trial.outcome.is_out_of_memory for trial in trials):
-        used = {ladder.kind for trial in trials for ladder in trial.record.rung}
-        command = settings.get("command")
-        if "micro_batch" not in used and not settings.get("micro_batch_of"):
-            how = "`micro_batch_of`" if command else "trial.micro_batch(batch_size)"
-            remedies.append(f"With {how}, such a trial starts again on a smaller batch.")
-        if "fallback" not in used and not settings.get("fallbacks"):
-            how = "`fallbacks`" if command else "trial.fallback(name, choices)"
-            remedies.append(f"With {how}, it can turn to gradient checkpointing or the like.")
-    if not settings.get("memory_grows_with"):
-        remedies.append("With `memory_grows_with`, what is known not to fit is not tried again.")
-    if remedies:
-        yield " ".join([f"Trials ran out of memory {lost} times.", *remedies])
-
-
-def advice_on_gpu_sharing(
-    trials: Sequence[TrialSnapshot], settings: Mapping[str, Any]
-) -> Iterator[str]:
-    records = [trial.record for trial in trials]
-    peak = max((record.peak_gpu_memory or 0 for record in records), default=0)
-    capacity = min((record.gpu_capacity for record in records if record.gpu_capacity), default=0)
-    # A trial that ran out needed more than its peak shows.
-    ran_out = any(misfit.on_gpu for record in records for misfit in record.misfits)
-    ran_out |= any(trial.outcome is Outcome.GPU_OOM for trial in trials)
-    if not peak or not capacity or ran_out or any(len(record.gpus) > 1 for record in records):
-        return
-    if settings.get("gpus_per_trial") == "auto":
-        return
-    holds = 100 // math.ceil(100 * peak * _HEADROOM / capacity)
-    if holds > max(1, int(1 / (settings.get("gpus_per_trial") or 1))):
-        used, total = show_size(peak, "compact"), show_size(capacity, "compact")
-        yield (
-            f"No trial used more than {used} of the GPU's {total}, so "
-            f"a GPU would hold {holds} trials: set `gpus_per_trial: {100 // holds / 100:g}` "
-            "and `n_jobs: auto`, or let `gpus_per_trial: auto` find what is fastest."
-        )

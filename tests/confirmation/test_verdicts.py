@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from benchmarks.confirmation import WORLDS, simulate
-from sweeper.search.comparison import compare, estimate
-from sweeper.search.confirmation import Confirmation, ConfirmationPlan, Run, fresh_seeds
-from sweeper.views.confirmed import Confirmed
+from sweeper.analysis.comparison import compare, estimate
+from sweeper.analysis.confirmation import Confirmation, ConfirmationPlan, Run, fresh_seeds
+from sweeper.analysis.confirmed import Confirmed
 from tests.views.staging import Stage
 
 STEADY = [1.0, 1.2, 0.9, 1.1, 1.0]

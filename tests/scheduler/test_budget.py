@@ -5,9 +5,9 @@ from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
+from sweeper.scheduler.budget import Budget
 
 from sweeper.scheduler import messages as m
-from sweeper.scheduler.budget import Budget
 from sweeper.scheduler.policies.budgeted import BudgetedSearch
 from sweeper.scheduler.scheduler import Scheduler, SchedulerSettings
 from sweeper_workers.protocol import messages as wire

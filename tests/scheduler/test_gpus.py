@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sweeper.scheduler.budget import Budget
 
 from sweeper.launchers.base import GpuAllocation
 from sweeper.resources.gpus import Gpu, placements
 from sweeper.scheduler import messages as m
-from sweeper.scheduler.budget import Budget
 from sweeper.scheduler.policies.budgeted import BudgetedSearch
 from sweeper.scheduler.policies.gpu_sharing import GpuSharing
 from sweeper.scheduler.scheduler import Scheduler, SchedulerSettings

@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
+from sweeper.scheduler.budget import Budget
 
 from sweeper.diagnosis import Verdict
 from sweeper.resources.oom_history import MemoryLimits
-from sweeper.scheduler.budget import Budget
 from sweeper.scheduler.policies.retries import AttemptProgress, Cut, Finish, next_step
 from sweeper.study.record import Ladder, Outcome, Record
 

@@ -4,11 +4,11 @@ import signal
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from sweeper.scheduler.budget import Budget
 
 from sweeper.diagnosis import Verdict
 from sweeper.launchers.base import Lost
 from sweeper.scheduler import messages as m
-from sweeper.scheduler.budget import Budget
 from sweeper.scheduler.policies.budgeted import BudgetedSearch
 from sweeper.scheduler.scheduler import DISMISSAL, RECEIPT, Scheduler, SchedulerSettings
 from sweeper.study.record import Outcome

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sweeper.views.formatting import printable, show_duration, show_value, sparkline
+from sweeper.formatting import printable, show_duration, show_value, sparkline
 
 
 def test_colours_are_dropped_and_other_controls_are_spelled_out():

@@ -3,7 +3,7 @@ import random
 import optuna
 import pytest
 
-from sweeper.views.results import Leaders, group_failures
+from sweeper.analysis.results import Leaders, group_failures
 
 
 @pytest.mark.parametrize(

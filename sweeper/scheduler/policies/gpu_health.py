@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from sweeper.diagnosis import Verdict
 from sweeper.launchers.base import GpuAllocation
+from sweeper.scheduler.specs import TrialId
 from sweeper.study.record import Outcome
 
 PATIENCE_WITH_CLUSTER = 600.0
@@ -36,7 +37,7 @@ class _Fault:
 class GpuHealth:
     """Says where a trial may run, and whether its fault earns it another try.
 
-    A trial is named by its number. None stands for the loading of the objective, which may use the
+    A trial is named by its id. None stands for the loading of the objective, which may use the
     GPU too, before any trial is drawn.
     """
 
@@ -48,11 +49,11 @@ class GpuHealth:
         self._present: Sequence[GpuAllocation] = ()
         self._expects_more = False
         self._waiting_since = math.inf
-        self._open: dict[int | None, list[_Fault]] = {}
+        self._open: dict[TrialId | None, list[_Fault]] = {}
         """The faults that no later attempt has yet explained."""
-        self._unmoved: set[int | None] = set()
+        self._unmoved: set[TrialId | None] = set()
         """Those trials among them that have not yet started again."""
-        self._own_faults: set[int] = set()
+        self._own_faults: set[TrialId] = set()
         self._attempts, self._faults = Counter[str](), Counter[str]()
         self._hardware_faults, self._in_a_row = Counter[str](), Counter[str]()
 
@@ -60,17 +61,17 @@ class GpuHealth:
         """`present` is every place that is vacant or in use. A cluster may be about to add some."""
         self._present, self._expects_more = present, expects_more
 
-    def allowed(self, number: int | None, now: float) -> list[GpuAllocation]:
+    def allowed(self, trial: TrialId | None, now: float) -> list[GpuAllocation]:
         """Where the trial may start, best first. It is empty only while something else can run."""
         if not (self._open or self.set_aside):
             return list(self._present)
-        others = self._elsewhere(number)
+        others = self._elsewhere(trial)
         if not others and not self._may_wait(now):
             if usable := [p for p in self._present if self.set_aside.isdisjoint(p.names)]:
                 return usable
             self._warn_of_last(self._present[0], "was set aside as faulty")
             return list(self._present)
-        if number is None or number not in self._open:
+        if trial is None or trial not in self._open:
             # A GPU that fails fast must not take all the new trials while its last ones wait.
             waiting = [self._open[n][-1] for n in self._unmoved if n is not None]
             held = Counter(g for f in waiting for g in [*f.gpus] * (1 + f.verdict.broken_gpu))
@@ -79,8 +80,8 @@ class GpuHealth:
         unsuspected = [place for place in others if suspects.isdisjoint(place.names)]
         return sorted(unsuspected or others, key=lambda p: sum(self._faults[g] for g in p.names))
 
-    def started(self, number: int | None) -> None:
-        self._unmoved.discard(number)
+    def started(self, trial: TrialId | None) -> None:
+        self._unmoved.discard(trial)
 
     def loaded(self, place: GpuAllocation) -> None:
         """Take note that an attempt has loaded the objective in that place."""
@@ -88,7 +89,7 @@ class GpuHealth:
 
     def ended(
         self,
-        number: int | None,
+        trial: TrialId | None,
         place: GpuAllocation,
         verdict: Verdict,
         step: int | None,
@@ -100,47 +101,47 @@ class GpuHealth:
         # An assertion in a kernel is always about the user's data.
         is_assertion = "device-side assert" in str(verdict.reason)
         if verdict.outcome is Outcome.DEVICE_FAULT and not is_assertion:
-            return bool(gpus) and self._on_fault(number, place, _Fault(gpus, verdict, step), now)
+            return bool(gpus) and self._on_fault(trial, place, _Fault(gpus, verdict, step), now)
         if verdict.outcome is Outcome.COMPLETE:
             for gpu in gpus:
                 del self._in_a_row[gpu]
-        if number is not None and (faults := self._open.get(number)):
+        if trial is not None and (faults := self._open.get(trial)):
             reached = faults[-1].step
             got_further = step is not None and (reached is None or step > reached)
             if verdict.outcome is Outcome.COMPLETE or got_further or faults[-1].verdict.broken_gpu:
-                self._explain(number, place)
+                self._explain(trial, place)
         return False
 
-    def forget(self, number: int) -> None:
+    def forget(self, trial: TrialId) -> None:
         """The trial has ended."""
-        self._open.pop(number, None)
-        self._unmoved.discard(number)
+        self._open.pop(trial, None)
+        self._unmoved.discard(trial)
 
     def _on_fault(
-        self, number: int | None, place: GpuAllocation, fault: _Fault, now: float
+        self, trial: TrialId | None, place: GpuAllocation, fault: _Fault, now: float
     ) -> bool:
         self._faults.update(fault.gpus)
-        faults = self._open.setdefault(number, [])
+        faults = self._open.setdefault(trial, [])
         faults.append(fault)
         # Two GPUs may well be broken at once, but the same kernel fault on two is a bug.
         is_broken = fault.verdict.broken_gpu
-        may_move = self.moves_trials and number not in self._own_faults
+        may_move = self.moves_trials and trial not in self._own_faults
         if may_move and len({each.gpus for each in faults}) < 2 + is_broken:
-            if self._elsewhere(number) or (is_broken and self._may_wait(now)):
-                self._unmoved.add(number)
+            if self._elsewhere(trial) or (is_broken and self._may_wait(now)):
+                self._unmoved.add(trial)
                 return True
             if is_broken and all(self._faults[gpu] >= _HARDWARE_FAULTS for gpu in fault.gpus):
                 self._warn_of_last(place, f"keeps failing ({fault.verdict.reason})")
-        del self._open[number]
-        self._unmoved.discard(number)
-        if number is not None:
-            self._own_faults.add(number)
+        del self._open[trial]
+        self._unmoved.discard(trial)
+        if trial is not None:
+            self._own_faults.add(trial)
         return False
 
-    def _explain(self, number: int | None, place: GpuAllocation) -> None:
+    def _explain(self, trial: TrialId | None, place: GpuAllocation) -> None:
         """The trial has worked in that place, so its earlier faults count against their GPUs."""
-        self._unmoved.discard(number)
-        for fault in self._open.pop(number, ()):
+        self._unmoved.discard(trial)
+        for fault in self._open.pop(trial, ()):
             if not fault.gpus.isdisjoint(place.names) or fault.gpus <= self.set_aside:
                 continue
             self._in_a_row.update(fault.gpus)
@@ -163,8 +164,8 @@ class GpuHealth:
         is_unlucky = len(streak) < _KERNEL_FAULTS or chance > _BY_CHANCE
         return self._hardware_faults[gpu] >= _HARDWARE_FAULTS or not is_unlucky
 
-    def _elsewhere(self, number: int | None) -> list[GpuAllocation]:
-        faults = (*self._open.get(number, ()), *self._open.get(None, ()))
+    def _elsewhere(self, trial: TrialId | None) -> list[GpuAllocation]:
+        faults = (*self._open.get(trial, ()), *self._open.get(None, ()))
         avoided = self.set_aside.union(*(fault.gpus for fault in faults))
         return [place for place in self._present if avoided.isdisjoint(place.names)]
 

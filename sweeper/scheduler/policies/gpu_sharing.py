@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from sweeper.config.readers import show_size
 from sweeper.diagnosis import Verdict
 from sweeper.launchers.base import GpuAllocation
+from sweeper.scheduler.specs import TrialId
 from sweeper.study.record import Outcome
 
 HEADROOM = 1.1
@@ -64,7 +65,7 @@ class _SharingAttempt:
 class GpuSharing:
     """Measures the attempts on each GPU, and says whether one more may join them.
 
-    Attempts are named by their tokens, and trials by their numbers.
+    Attempts are named by their tokens, and trials by their ids.
     """
 
     def __init__(self, peaks: Iterable[int] = ()) -> None:
@@ -77,13 +78,13 @@ class GpuSharing:
         self._peaks = deque(peaks, _PEAKS_KEPT)
         self._attempts: dict[str, _SharingAttempt] = {}
         self._changed: dict[tuple[str, ...], float] = {}
-        self._alone: set[int] = set()
+        self._alone: set[TrialId] = set()
         self._speeds = defaultdict[tuple[str, int], dict[str, float]](dict)
         """By axis and by the number of attempts on the GPU: each attempt's steps per second."""
 
     # Placing.
 
-    def share_for(self, number: int | None, peak: int | None, place: GpuAllocation) -> float:
+    def share_for(self, trial: TrialId | None, peak: int | None, place: GpuAllocation) -> float:
         """The part of that GPU's memory that the trial could have now. With 0 it has to wait.
 
         `peak` is that of its earlier attempts.
@@ -94,7 +95,7 @@ class GpuSharing:
         is_full = len(others) >= min(self.limit, place.most_trials) or any(
             t.is_alone for t in others
         )
-        if is_full or number in self._alone or not (expected and capacity):
+        if is_full or trial in self._alone or not (expected and capacity):
             return 0.0
         # A trial's own peak is trusted once it has been through a second round of validation.
         held = (max(t.peak, t.earlier_peak or expected * (t.reports < 2)) for t in others)
@@ -106,10 +107,10 @@ class GpuSharing:
         return min(places, key=lambda place: (len(self._on(place)), place.gpus))
 
     def started(
-        self, token: str, number: int | None, peak: int | None, place: GpuAllocation, now: float
+        self, token: str, trial: TrialId | None, peak: int | None, place: GpuAllocation, now: float
     ) -> None:
         self._on_change(place, now)
-        self._attempts[token] = _SharingAttempt(place, number in self._alone, peak or 0)
+        self._attempts[token] = _SharingAttempt(place, trial in self._alone, peak or 0)
         if len(together := self._on(place)) > 1:
             for attempt in together:
                 attempt.has_shared = True
@@ -150,7 +151,7 @@ class GpuSharing:
             self._review(attempt.place)
 
     def ended(
-        self, token: str, number: int | None, verdict: Verdict | None, steps: int, now: float
+        self, token: str, trial: TrialId | None, verdict: Verdict | None, steps: int, now: float
     ) -> bool:
         """Returns whether a neighbour may be to blame, so that the trial is to run again alone."""
         self._on_change(self._attempts[token].place, now)
@@ -168,11 +169,11 @@ class GpuSharing:
         blames_neighbour = attempt.has_shared and _may_be_neighbours_doing(verdict)
         if verdict.outcome is Outcome.GPU_OOM and not blames_neighbour and attempt.place.capacity:
             self._peaks.append(attempt.place.capacity)
-        if number is not None and (blames_neighbour or verdict.outcome is Outcome.GPU_OOM):
-            self._alone.add(number)
+        if trial is not None and (blames_neighbour or verdict.outcome is Outcome.GPU_OOM):
+            self._alone.add(trial)
         # These would hit trial after trial: a load that needs more room, a GPU that takes one
         # process at a time, and a `trial_timeout` that sharing makes too short.
-        recurs = number is None or verdict.broken_gpu or verdict.outcome is Outcome.TIMEOUT
+        recurs = trial is None or verdict.broken_gpu or verdict.outcome is Outcome.TIMEOUT
         if blames_neighbour and recurs and self.limit > 1:
             self.limit, self._is_settled = self.limit - 1, True
             self._say("keeping", f"with more, one ended as {verdict.outcome}: {verdict.reason}")

@@ -14,12 +14,12 @@ from datetime import datetime
 from itertools import islice
 from typing import Any
 
+from sweeper.analysis.confirmed import read_confirmed
+from sweeper.analysis.results import FailureGroup, attributes_of, group_failures, leaders_of
+from sweeper.formatting import one_line, printable
 from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.views.confirmed import read_confirmed
-from sweeper.views.formatting import one_line, printable
 from sweeper.views.report.curves import learning_curves
 from sweeper.views.report.importance import FEWEST_RESULTS, importances
-from sweeper.views.results import FailureGroup, attributes_of, group_failures, leaders_of
 from sweeper.views.status import pending_jobs
 
 MOST_COLUMNS = 20

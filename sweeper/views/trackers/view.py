@@ -17,6 +17,7 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import IO
 
+from sweeper.analysis.results import leaders_of
 from sweeper.config.settings import Tracker
 from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.views.event_lines import budget_spent
@@ -29,7 +30,6 @@ from sweeper.views.events import (
     SweepEnded,
     TrialEnded,
 )
-from sweeper.views.results import leaders_of
 from sweeper.views.trackers.sender import Destination, End, Message, TrialUpdate, encode
 
 BRIEF_WAIT = 5

@@ -52,13 +52,20 @@ class ConfigFile:
             node = self._open(node, key) if parts else None
         return existed
 
-    def paths(self) -> Iterator[str]:
-        """The dotted paths, shallowest first. With YAML's aliases there may be no end to them."""
+    def paths(self) -> Iterator[tuple[str, str]]:
+        """The dotted paths, shallowest first, each with its value if that is text.
+
+        With YAML's aliases there may be no end to them.
+        """
         queue = deque([("", self._root)])
         while queue:
             prefix, node = queue.popleft()
             for key, child in self._children(node).items():
-                yield prefix + key
+                text = child.value if isinstance(child, ScalarNode) else child
+                yield (
+                    prefix + key,
+                    text if isinstance(text, str) and not self._is_null(child) else "",
+                )
                 queue.append((f"{prefix}{key}.", child))
 
     def _children(self, node: Any) -> Mapping[str, Any]:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
 from pathlib import Path
 from typing import Any
 
 from sweeper_workers.command import script
-from sweeper_workers.command.placeholders import expand, names_used
+from sweeper_workers.command.placeholders import expand, flags_of, names_in, names_used
 from sweeper_workers.command.resuming import Pause
 from sweeper_workers.command.scores import Pruned, Scores
 from sweeper_workers.command.site import sitecustomize
@@ -18,6 +17,7 @@ from sweeper_workers.protocol.job import Command
 from sweeper_workers.system import memory, processes
 from sweeper_workers.trial import plain
 from sweeper_workers.trial.client import Client, rank
+from sweeper_workers.trial.findings import Findings
 
 _POLL_INTERVAL = 0.05
 
@@ -25,7 +25,10 @@ _POLL_INTERVAL = 0.05
 class CommandRun:
     """One attempt at a trial whose objective is a command."""
 
-    def __init__(self, command: Command, client: Client, host: script.Host, grace: float) -> None:
+    def __init__(
+        self, command: Command, client: Client, host: script.Host, grace: float, findings: Findings
+    ) -> None:
+        self._findings = findings
         self._command = command
         self._client = client
         self._host = host
@@ -46,8 +49,7 @@ class CommandRun:
             config = {name: values[name] for name in (*assignment.params, *command.fallbacks)}
             self._agent = WandbAgent(command.wandb, config, assignment, self._rank)
             self._agent.prepare(self._host.watch)
-        if command.wandb or command.metrics:
-            self._adapt_libraries()
+        self._adapt_libraries()
         if status := self._execute(self._arguments(values)):
             processes.exit_like(status)
         if self._rank:
@@ -58,8 +60,9 @@ class CommandRun:
 
     def _adapt_libraries(self) -> None:
         """Apply `sitecustomize` to a forked script, and to every Python that the command starts."""
-        variables = {sitecustomize.METRIC_VARIABLE: "1", **sitecustomize.on_search_path()}
-        self._host.watch.set_environment(variables)
+        self._host.watch.set_environment(sitecustomize.on_search_path())
+        if self._command.wandb or self._command.metrics:
+            self._host.watch.set_environment({sitecustomize.METRIC_VARIABLE: "1"})
         for module, adapt in sitecustomize.adapters().items():
             self._host.watch.when_imported(module, adapt)
 
@@ -71,8 +74,8 @@ class CommandRun:
             batch_size = params[of] if isinstance(of, str) else of
             rung["micro_batch"] = client.micro_batch(batch_size)
             rung["grad_accum"] = batch_size // rung["micro_batch"]
-        if rung and not self._rank:
-            self._set_old_files_aside(json.dumps(rung))
+        if client.assignment.starts_over:
+            self._scores.start_over()
         ours = {
             "trial_dir": str(client.files),
             "trial_number": client.assignment.number,
@@ -80,24 +83,19 @@ class CommandRun:
         }
         return ours | params | rung
 
-    def _set_old_files_aside(self, rung: str) -> None:
-        """Empty the trial's folder if its fallbacks changed, or the script would resume from it."""
-        files, aside = self._client.files, Path(self._client.assignment.checkpoints)
-        aside.mkdir(exist_ok=True)
-        marker = aside / "rung.json"
-        if marker.exists() and marker.read_text() != rung:
-            files.rename(aside / f"before-attempt-{self._client.assignment.attempt}")
-            files.mkdir()
-        marker.write_text(rung)
-        if any(aside.glob("before-attempt-*")):
-            self._scores.start_over()
-
     def _arguments(self, values: dict[str, Any]) -> list[str]:
         command, assignment = self._command, self._client.assignment
-        # A fallback that has a placeholder of its own reaches the script through that alone.
+        # A fallback or derived value with a placeholder of its own reaches the script through that
+        # alone.
         used = names_used(command.arguments, values)
         names = [name for name in command.parameters if name in assignment.params]
-        names += [name for name in command.fallbacks if name not in used]
+        names += [n for n in (*command.fallbacks, *command.derived) if n in values.keys() - used]
+        for name in {*command.derived} - values.keys():
+            if any(name in names_in(part) for part in command.arguments):
+                self._client.doubt(
+                    f"`derived.{name}` needs a parameter that this trial lacks\n"
+                    f"Pass it as {{--{name}}}, which is then left out."
+                )
         params = {name: values[name] for name in names}
         if command.base_config:
             # Its parsers take time to import, which other commands need not spend.
@@ -134,7 +132,9 @@ class CommandRun:
             execution.stop(self._grace)
             if self._agent:
                 self._agent.remove_feed()
+            self._findings.send(self._client)
         if pruned or not execution.status:
+            self._refuse_ignored_flags()
             self._tell_what_was_read()
         if pruned:
             raise Pruned
@@ -155,6 +155,16 @@ class CommandRun:
             if execution.status is None:
                 execution.terminate()
                 raise Pruned
+
+    def _refuse_ignored_flags(self) -> None:
+        command = self._command
+        flags = flags_of(command.arguments, (*command.parameters, *command.derived))
+        if ignored := " and ".join(self._findings.ignored_flags(flags)):
+            self._client.doubt(
+                f"the script has no flag {ignored}, so a parameter never reaches the training\n"
+                "Its `parse_known_args` drops unknown flags without an error. In `command`, write"
+                " the flag as the script's --help has it."
+            )
 
     def _tell_what_was_read(self) -> None:
         self._scores.warn_of_misreadings(at_end=True)

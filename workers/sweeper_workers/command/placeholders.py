@@ -7,10 +7,11 @@ on which the parsers of its format agree.
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -60,6 +61,16 @@ def name_behind(placeholder: str, names: Collection[str]) -> str:
 def names_used(arguments: Collection[str], names: Collection[str]) -> set[str]:
     """The names that the arguments ask for, as `{name}` or as `{--name}`."""
     return {name_behind(each, names) for argument in arguments for each in names_in(argument)}
+
+
+def flags_of(arguments: Sequence[str], names: Collection[str]) -> set[str]:
+    """The flags through which the arguments pass these names."""
+    flags = set()
+    for before, argument in itertools.pairwise(("", *arguments)):
+        if not names_used([argument], names).isdisjoint(names):
+            own = argument.strip("{}").partition("=")[0]
+            flags.add(own if own.startswith("--") else before)
+    return {flag for flag in flags if flag.startswith("--") and "=" not in flag}
 
 
 def escape(text: str) -> str:

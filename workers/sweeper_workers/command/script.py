@@ -25,6 +25,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from sweeper_workers.command.placeholders import fill, names_in
+from sweeper_workers.command.site import sweeper_watch
 from sweeper_workers.system import CAN_FORK, memory, processes, signals
 from sweeper_workers.trial import failures
 from sweeper_workers.trial.client import current_client
@@ -120,6 +121,8 @@ def _run_python(code: list[str], output: int, host: Host) -> NoReturn:
     os.close(output)
     signals.dump_stacks_on_request(2)
     host.report_from_child()
+    sweeper_watch.install()
+    host.watch.when_imported("argparse", sweeper_watch.adapt_argparse)
     if client := current_client():
         client.gauge = memory.Gauge(os.getpid())
     status = 0

@@ -26,7 +26,7 @@ class Reference(Message):
     arguments: str | None = None
     """The pickle that holds its `objective_args`, if it has any."""
     parameters: tuple[str, ...] = ()
-    """The names in `space`, which a Hydra application gets as overrides."""
+    """The names in `space` and `derived`, which a Hydra application gets as overrides."""
 
 
 class Pickled(Message):
@@ -59,6 +59,7 @@ class Command(Message):
     metrics: tuple[Metric, ...]
     parameters: tuple[str, ...] = ()
     """The names in `space`. A later attempt is also assigned those that the script suggested."""
+    derived: tuple[str, ...] = ()
     fallbacks: dict[str, tuple[Any, ...]] = {}
     micro_batch_of: str | int | None = None
     base_config: str | None = None
@@ -93,6 +94,8 @@ class Job(Message):
     objective: Reference | Pickled | Command
     endpoint: Endpoint
     cwd: str
+    scratch: str
+    """A folder in the study's own, for this run alone."""
     sys_path: tuple[str, ...]
     argv: tuple[str, ...]
     env: dict[str, str] = {}

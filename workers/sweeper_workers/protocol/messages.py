@@ -115,8 +115,38 @@ class GetFallback(Request):
     options: Annotated[tuple[Any, ...], Field(min_length=1)]
 
 
-class Checkpointed(Request):
+class Remark(Request):
+    """Tells the policies something, and gets a receipt."""
+
+
+class Checkpointed(Remark):
     pass
+
+
+class NameMetric(Remark):
+    """A framework's callback says which metric the trial's reports are."""
+
+    name: str
+
+
+class FileRead(Message):
+    """A file outside the study that the trial has read, and that may hold a model's state."""
+
+    path: str
+    written: float
+    """When it had last been written, in seconds since 1970."""
+    is_inherited: bool
+    """It is from before the trial began."""
+    is_replaced: bool
+    """The trial has since written something else in its place, and not merely added to it."""
+
+
+class FilesUsed(Remark):
+    """Comes when the script has ended, however it did."""
+
+    modules: dict[str, str] = {}
+    """The user's own modules that it imported, each with a digest of its file."""
+    reads: tuple[FileRead, ...] = ()
 
 
 class Warn(Request):
@@ -130,12 +160,6 @@ class RaiseDoubt(Request):
     """The trial has seen something that would make results wrong. The sweep stops."""
 
     text: str
-
-
-class NameMetric(Request):
-    """A framework's callback says which metric the trial's reports are."""
-
-    name: str
 
 
 class Raised(Message):
@@ -193,13 +217,17 @@ class Assignment(Reply):
     checkpoints: str
     log: str
     params: dict[str, Any]
-    """Those of the configured space."""
+    """Those of the configured space, and the derived values."""
+    seed_parameters: tuple[str, ...] = ()
+    """In a confirmation, the parameters that are given `seed` in place of what was drawn."""
     study_name: str
     directions: tuple[Literal["minimize", "maximize"], ...]
     step_limit: int = MAX_STEP
     """The largest step that the storage can hold."""
     pauses: bool = False
     """Whether a trial that is told to prune may be paused, and go on later from its checkpoint."""
+    starts_over: bool = False
+    """Earlier attempts' files have been set aside, so what they reported is not the result."""
     confirms: bool = False
     """Whether the study repeats trials on fresh seeds, so that training must follow `seed`."""
     carried: dict[str, Any] = {}

@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 from sweeper_workers.command import script
 from sweeper_workers.command.objective import CommandRun
 from sweeper_workers.command.scores import Pruned
+from sweeper_workers.command.site import sweeper_watch
 from sweeper_workers.protocol.job import MASKS, TRIAL_VARIABLE, Command, Pickled
 from sweeper_workers.protocol.messages import Result
 from sweeper_workers.protocol.orders import (
@@ -33,6 +34,7 @@ from sweeper_workers.system import files, memory, pages, processes, signals
 from sweeper_workers.trial import failures, loading, plain, shutdown, switches
 from sweeper_workers.trial.client import Client, Credentials, set_current
 from sweeper_workers.trial.connection import Connection, Dismissed
+from sweeper_workers.trial.findings import Findings
 from sweeper_workers.trial.imports import ImportWatch
 
 _TIME_TO_LEAVE_FINALIZER = 0.1
@@ -132,6 +134,8 @@ class Runner:
 
     def _run_objective(self) -> tuple[float, ...] | None:
         job = self._job
+        findings = Findings(job.scratch, self._rank)
+        self._watch.set_environment(findings.variables)
         if isinstance(job.objective, Command):
             script.check(job.objective.arguments)
             host = script.Host(
@@ -142,15 +146,20 @@ class Runner:
                 self._end_script,
                 job.explain,
             )
-            return CommandRun(job.objective, self._begin(), host, job.limits.grace).run()
+            return CommandRun(job.objective, self._begin(), host, job.limits.grace, findings).run()
+        sweeper_watch.install()
         self._loaded = loading.load(job.objective)
         # This imports NumPy, so it waits until the user's module has set its environment.
         from sweeper_workers.trial.trial import current_trial
 
         self._watch.share()
-        assignment = self._begin().assignment
+        assignment = (client := self._begin()).assignment
         self._loaded.namespace.update(assignment.carried)
-        returned = self._loaded.call(current_trial())
+        try:
+            returned = self._loaded.call(current_trial())
+        finally:
+            if os.getpid() == self._pid:
+                findings.send(client)
         return None if self._rank else plain.objective_values(returned, len(assignment.directions))
 
     def _begin(self) -> Client:

@@ -79,6 +79,8 @@ class Trial(optuna.Trial):
         return int(self._ask(name, IntDistribution(low, high, log=log, step=step)))
 
     def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
+        if name in self._assignment.seed_parameters:
+            return self.seed
         choices = list(choices)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Optuna doubts that lists can be stored; they can.
@@ -190,6 +192,8 @@ class Trial(optuna.Trial):
         return self._ask(name, distribution)
 
     def _ask(self, name: str, distribution: BaseDistribution) -> Any:
+        if name in self._assignment.seed_parameters:
+            return self.seed
         request = Suggest(name=name, distribution=distribution_to_json(distribution))
         return self._connection.ask(request)
 

@@ -197,5 +197,8 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _Finder())
+    _watch: Any = importlib.import_module("sweeper_watch")
+    _watch.install()
+    sys.meta_path.insert(0, _finder := _Finder())
+    _finder.adapters["argparse"] = _watch.adapt_argparse
     _run_the_hidden_sitecustomize()

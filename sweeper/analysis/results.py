@@ -69,7 +69,7 @@ def _dominates(one: Losses, other: Losses) -> bool:
 
 def leaders_of(study: StudySnapshot) -> Leaders:
     leaders = Leaders(study.directions)
-    for trial in study.trials:
+    for trial in () if study.doubts_direction else study.trials:
         leaders.add(trial)
     return leaders
 
@@ -123,7 +123,10 @@ def attributes_of(trial: TrialSnapshot) -> dict[str, Any]:
 
 
 def result_json(trial: TrialSnapshot) -> Any:
-    return jsonable({"number": trial.number, "values": trial.values, "params": trial.params})
+    result = {"number": trial.number, "values": trial.values, "params": trial.params}
+    return jsonable(
+        result | ({"derived": derived} if (derived := trial.record.derived_values) else {})
+    )
 
 
 def pick_trial(study: StudySnapshot, which: int | str) -> TrialSnapshot:

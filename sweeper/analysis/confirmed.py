@@ -6,26 +6,25 @@ the search's `best`, its budget and its sampler.
 
 from __future__ import annotations
 
-import json
 import math
 import shlex
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import optuna
 
+from sweeper.analysis.comparison import MOST_MORE_SEEDS, Estimate
+from sweeper.analysis.confirmation import Candidate, Confirmation, ConfirmationPlan, Run, Standings
+from sweeper.analysis.results import jsonable, ranked_trials
+from sweeper.config.script_values import seeds_among
 from sweeper.errors import SweeperError
-from sweeper.search.comparison import MOST_MORE_SEEDS, Estimate
-from sweeper.search.confirmation import Candidate, Confirmation, ConfirmationPlan, Run, Standings
+from sweeper.formatting import counted, one_line, printable, show_value
 from sweeper.study import internals
 from sweeper.study.layout import shown
 from sweeper.study.reading import read_study
-from sweeper.study.record import CONFIRMS
+from sweeper.study.record import CONFIRMS, Outcome, spelled
 from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.views.formatting import counted, one_line, printable, show_value
-from sweeper.views.results import jsonable, ranked_trials
 from sweeper_workers.protocol.job import HYDRA_CONFIG
 
 _PLAN_KEY = "sweeper:confirmation"
@@ -46,9 +45,21 @@ def stored_plan(runs: StudySnapshot) -> ConfirmationPlan | None:
 
 
 def runs_of(trials: Iterable[TrialSnapshot]) -> dict[Run, TrialSnapshot]:
-    """The confirmation's trials, by what they run. An objective may have added others."""
-    own = (trial for trial in trials if trial.folder and CONFIRMS in trial.user_attrs)
-    return {Run(trial.user_attrs[CONFIRMS], trial.record.seed): trial for trial in own}
+    """The confirmation's trials, by what they run. An objective may have added others.
+
+    A run is left out if a later one ran other code, or another Hydra config, so that no verdict
+    mixes two versions.
+    """
+    runs: dict[Run, TrialSnapshot] = {}
+    latest: dict[str, str] = {}
+    for trial in sorted(trials, key=lambda trial: -trial.number):
+        if trial.folder and CONFIRMS in trial.user_attrs and trial.outcome is not Outcome.DOUBTED:
+            parts = {"source": trial.record.source, **trial.user_attrs.get(HYDRA_CONFIG, {})}
+            versions = {part: each for part, each in parts.items() if each and trial.ended}
+            if all(latest.get(part, each) == each for part, each in versions.items()):
+                latest |= versions
+                runs.setdefault(Run(trial.user_attrs[CONFIRMS], trial.record.seed), trial)
+    return dict(reversed(runs.items()))
 
 
 def state_of(plan: ConfirmationPlan, runs: Mapping[Run, TrialSnapshot]) -> Confirmation:
@@ -61,32 +72,24 @@ def state_of(plan: ConfirmationPlan, runs: Mapping[Run, TrialSnapshot]) -> Confi
     return Confirmation(plan, ended)
 
 
-def are_of_several_programs(runs: Iterable[TrialSnapshot], source: str | None = None) -> bool:
-    """Whether the objective's source or a Hydra config differs among the runs, or from `source`."""
-    versions: defaultdict[str, set[str | None]] = defaultdict(set, source={source})
-    for run in runs:
-        for part, version in {
-            "source": run.record.source,
-            **run.user_attrs.get(HYDRA_CONFIG, {}),
-        }.items():
-            versions[part].add(version)
-    return any(len(seen - {None}) > 1 for seen in versions.values())
-
-
 def choose_candidates(study: StudySnapshot, top: int) -> tuple[tuple[int, ...], int | None]:
-    """The best `top` trials that differ in their parameters, and the trial of `defaults`."""
+    """The best `top` trials that differ in more than their seeds, and the trial of `defaults`."""
     defaults = study.defaults
-    distinct = {_spelled(defaults.params): defaults.number} if defaults else {}
-    for trial in ranked_trials(study):
-        distinct.setdefault(_spelled(trial.params), trial.number)
+    if defaults and (defaults.outcome.is_fault or defaults.outcome is Outcome.CANCELLED):
+        defaults = None  # They never ran, and a run that cannot start is not a worse result.
+    distinct = {spelled(without_seeds(defaults, study)): defaults.number} if defaults else {}
+    for trial in filter(study.has_present_parameters, ranked_trials(study)):
+        distinct.setdefault(spelled(without_seeds(trial, study)), trial.number)
     numbers = tuple(distinct.values())
     if defaults and len(numbers) > 1:
         return numbers[1 : top + 1], defaults.number
     return numbers[:top], None
 
 
-def _spelled(params: Mapping[str, Any]) -> str:
-    return json.dumps(jsonable(params), sort_keys=True)
+def without_seeds(trial: TrialSnapshot, study: StudySnapshot) -> dict[str, Any]:
+    """The parameters that a confirmation keeps. It gives the others its fresh seeds."""
+    seeds = seeds_among(trial.params, study.settings.get("command"))
+    return {name: value for name, value in trial.params.items() if name not in seeds}
 
 
 def read_confirmed(study: StudySnapshot) -> Confirmed | None:
@@ -137,10 +140,13 @@ class Confirmed:
     def candidate_json(self, candidate: Candidate) -> dict[str, Any]:
         return {
             "number": candidate.number,
-            "params": jsonable(self.searched[candidate.number].params),
+            "params": jsonable(self.params_of(candidate)),
             "values": list(candidate.values),
             **_estimate_json(candidate.estimate),
         }
+
+    def params_of(self, candidate: Candidate) -> dict[str, Any]:
+        return without_seeds(self.searched[candidate.number], self.study)
 
     def runs_of(self, candidate: Candidate) -> list[tuple[TrialSnapshot, float | None]]:
         """Each of its runs, with the value that counted."""
@@ -223,12 +229,6 @@ class Confirmed:
     def _caveats(self) -> Iterator[str]:
         for candidate in self.result.candidates:
             yield from self._caveats_of(candidate)
-        counted_runs = (run for each in self.result.candidates for run, _ in self.runs_of(each))
-        if are_of_several_programs(counted_runs):
-            yield (
-                "The objective's source or config changed between these runs, so they may not"
-                f" compare. To run them all anew: {way_to_confirm(self.study)}"
-            )
         finalists, defaults = choose_candidates(self.study, len(self.plan.finalists))
         if defaults != self.plan.defaults:
             yield f"This does not cover the present `defaults`: {way_to_confirm(self.study)}"
@@ -246,30 +246,19 @@ class Confirmed:
                 f"On seed {failed.record.seed}, {name} {how or 'broke a constraint'}{reason}"
                 f" (log: {printable(shown(failed.folder.log))})."
             )
-        finished = [run for run, value in runs if value is not None]
-        for what, values_of in (("fallbacks", _fallbacks), ("parameters", _params)):
-            expected = values_of(searched)
-            others = {
-                key
-                for run in finished
-                for key, value in values_of(run).items()
-                if key not in expected or expected[key] != value
-            }
-            if others:
-                yield (
-                    f"Some runs of {name} had other {what} than in the search"
-                    f" ({one_line(', '.join(sorted(others)))}), so they did not train the same."
-                )
+        expected = _fallbacks(searched)
+        taken = (_fallbacks(run).items() for run, value in runs if value is not None)
+        if others := {name for each in taken for name, _ in each - expected.items()}:
+            yield (
+                f"Some runs of {name} had other fallbacks than in the search"
+                f" ({one_line(', '.join(sorted(others)))}), so they did not train the same."
+            )
 
 
 def _fallbacks(trial: TrialSnapshot) -> dict[str, Any]:
     """A smaller micro-batch trains the same model, and a fallback may not."""
     taken = (each for each in trial.record.rung if each.kind == "fallback" and each.position)
     return {each.name: each.position for each in taken}
-
-
-def _params(trial: TrialSnapshot) -> dict[str, Any]:
-    return dict(jsonable(trial.params))
 
 
 def _estimate_json(found: Estimate | None) -> dict[str, Any]:

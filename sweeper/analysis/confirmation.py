@@ -14,7 +14,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sweeper.search.comparison import (
+from sweeper.analysis.comparison import (
     Comparison,
     Estimate,
     compare,

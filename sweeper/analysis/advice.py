@@ -1,0 +1,107 @@
+"""What a user could change to get more from the next sweep."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from optuna.distributions import BaseDistribution, FloatDistribution, IntDistribution
+
+from sweeper.analysis.results import leaders_of
+from sweeper.config.readers import show_size
+from sweeper.formatting import counted, one_line, show_value
+from sweeper.study.record import Outcome
+from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
+
+_Range = FloatDistribution | IntDistribution
+_ENOUGH_TRIALS = 5
+_EDGE = 0.05
+_HEADROOM = 1.1
+
+
+def advice_of(study: StudySnapshot) -> Iterator[str]:
+    if best := leaders_of(study).best:
+        results = [trial for trial in study.trials if trial.values]
+        if len(results) > 1 and all(trial.values == best.values for trial in results):
+            yield (
+                f"All {counted(len(results), 'trial')} gave the same value, so none is better than"
+                " another: check that the script uses its parameters, or widen their ranges."
+            )
+        else:
+            yield from advice_on_ranges(best, best.stored.distributions, len(study.trials))
+        if len({trial.record.source for trial in results} - {None}) > 1:
+            yield (
+                "The code was edited between trials, so their values may not compare. A"
+                " confirmation runs the finalists on one version."
+            )
+    yield from advice_on_memory(study.trials, study.settings)
+    yield from advice_on_gpu_sharing(study.trials, study.settings)
+
+
+def advice_on_ranges(
+    best: TrialSnapshot, distributions: Mapping[str, BaseDistribution], tried: int
+) -> Iterator[str]:
+    if tried < _ENOUGH_TRIALS:
+        return
+    for name, space in distributions.items():
+        if name in best.record.real_values or not isinstance(space, _Range):
+            continue
+        value = best.params[name]
+        # Of only two or three values, the best is at an edge more often than not.
+        has_middle = space.high - space.low > 2.5 * (space.step or 0)
+        if not has_middle or not space.low <= value <= space.high:
+            continue
+        scale = math.log if space.log else float
+        place = (scale(value) - scale(space.low)) / (scale(space.high) - scale(space.low))
+        # A range that starts at 0, as dropout's does, seldom can go lower.
+        if place >= 1 - _EDGE or (place <= _EDGE and space.low != 0):
+            edge, way = ("lower", "lower") if place < 0.5 else ("upper", "higher")
+            yield (
+                f"The best {one_line(name)}, {show_value(value)}, is at the {edge} edge of its "
+                f"range ({show_value(space.low)} to {show_value(space.high)}): "
+                f"if it can go {way}, widen the range."
+            )
+
+
+def advice_on_memory(trials: Sequence[TrialSnapshot], settings: Mapping[str, Any]) -> Iterator[str]:
+    lost = sum(max(len(trial.record.misfits), trial.outcome.is_out_of_memory) for trial in trials)
+    if lost < 2:
+        return
+    remedies = []
+    if any(trial.outcome.is_out_of_memory for trial in trials):
+        used = {ladder.kind for trial in trials for ladder in trial.record.rung}
+        command = settings.get("command")
+        if "micro_batch" not in used and not settings.get("micro_batch_of"):
+            how = "`micro_batch_of`" if command else "trial.micro_batch(batch_size)"
+            remedies.append(f"With {how}, such a trial starts again on a smaller batch.")
+        if "fallback" not in used and not settings.get("fallbacks"):
+            how = "`fallbacks`" if command else "trial.fallback(name, choices)"
+            remedies.append(f"With {how}, it can turn to gradient checkpointing or the like.")
+    if not settings.get("memory_grows_with"):
+        remedies.append("With `memory_grows_with`, what is known not to fit is not tried again.")
+    if remedies:
+        yield " ".join([f"Trials ran out of memory {lost} times.", *remedies])
+
+
+def advice_on_gpu_sharing(
+    trials: Sequence[TrialSnapshot], settings: Mapping[str, Any]
+) -> Iterator[str]:
+    records = [trial.record for trial in trials]
+    peak = max((record.peak_gpu_memory or 0 for record in records), default=0)
+    capacity = min((record.gpu_capacity for record in records if record.gpu_capacity), default=0)
+    # A trial that ran out needed more than its peak shows.
+    ran_out = any(misfit.on_gpu for record in records for misfit in record.misfits)
+    ran_out |= any(trial.outcome is Outcome.GPU_OOM for trial in trials)
+    if not peak or not capacity or ran_out or any(len(record.gpus) > 1 for record in records):
+        return
+    if settings.get("gpus_per_trial") == "auto":
+        return
+    holds = 100 // math.ceil(100 * peak * _HEADROOM / capacity)
+    if holds > max(1, int(1 / (settings.get("gpus_per_trial") or 1))):
+        used, total = show_size(peak, "compact"), show_size(capacity, "compact")
+        yield (
+            f"No trial used more than {used} of the GPU's {total}, so "
+            f"a GPU would hold {holds} trials: set `gpus_per_trial: {100 // holds / 100:g}` "
+            "and `n_jobs: auto`, or let `gpus_per_trial: auto` find what is fastest."
+        )

@@ -1,0 +1,135 @@
+"""Checks `derived` and `require` against the space, so that a mistake costs no trial."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping
+from graphlib import CycleError
+from typing import Any
+
+from optuna.samplers import BruteForceSampler, RandomSampler
+
+from sweeper.config.algorithms import innermost_sampler
+from sweeper.config.expressions import (
+    Expression,
+    TooLarge,
+    derive,
+    in_order,
+    needed_by,
+    spelling_of,
+)
+from sweeper.config.readers import Invalid, KeyPath, Mistakes, closest
+from sweeper.config.settings import Settings
+from sweeper.config.space import Space, draw_params, requirements
+
+OF_THE_TRIAL = {"trial_dir": "trial", "trial_number": 1, "seed": 1}
+"""The names that every expression may use, each with a value that stands in for a trial's."""
+DRAWS_FOR_REQUIRE = 10_000
+_DRAWS_FOR_DERIVED = 30
+
+
+def check_expressions(
+    settings: Settings, space: Space, declared: Collection[str], mistakes: Mistakes
+) -> None:
+    """`declared` has every name under `space` and `derived`, even one that could not be read."""
+    before, derived = len(mistakes), settings.derived
+    known = [*map(spelling_of, declared), *OF_THE_TRIAL]
+    for path, expression in _by_path(settings):
+        for name in sorted(expression.names - {*known}):
+            mistakes.add(path, f"`{name}` is not known; {_fix_for(name, known)}")
+    for name in derived.keys() & {*space, *settings.fallbacks, "trial_dir", "trial_number"}:
+        mistakes.add(("derived", name), "already names something else; rename one of the two")
+    try:
+        in_order(derived)
+    except CycleError as error:
+        cycle = error.args[1][::-1]
+        mistakes.add(("derived", cycle[0]), f"is a cycle ({' needs '.join(cycle)}); break it")
+    if len(mistakes) == before and {*declared} <= {*space, *derived}:
+        _check_require(settings, space, mistakes)
+        if len(mistakes) == before:
+            _check_derived(settings, space, mistakes)
+
+
+def _by_path(settings: Settings) -> Iterator[tuple[KeyPath, Expression]]:
+    yield from ((("derived", name), each) for name, each in settings.derived.items())
+    yield from ((("require", index), each) for index, each in enumerate(settings.require))
+
+
+def _fix_for(name: str, known: Collection[str]) -> str:
+    if name.lower() in ("true", "false", "null"):
+        return "write True, False or None, as in Python"
+    if match := closest(name, known):
+        return f"did you mean `{match}`?"
+    return f"declare it in `space` or `derived`, or for text put it in quotes: \"'{name}'\""
+
+
+def _random_params(space: Space, needed: Collection[str]) -> Iterator[dict[str, Any]]:
+    """The same draws each time, of only the needed parameters and their parents."""
+    names = {name for name in space if spelling_of(name) in needed}
+    names |= {parent for name in names for parent in requirements(space)[name]}
+    part = {name: each for name, each in space.items() if name in names}
+    distributions = {name: each.distribution for name, each in part.items()}
+    sampler: Any = RandomSampler(0)
+    while True:
+        drawn = draw_params(
+            part, lambda name: sampler.sample_independent(None, None, name, distributions[name])
+        )
+        yield {name: part[name].value_of(value) for name, value in drawn.items()}
+
+
+def _check_require(settings: Settings, space: Space, mistakes: Mistakes) -> None:
+    required, derived, before = settings.requirements, settings.derived, len(mistakes)
+    if not required.expressions:
+        return
+    if isinstance(innermost_sampler(settings.sampler), BruteForceSampler):
+        mistakes.add(("require",), "cannot go with a BruteForceSampler; use `sampler: grid`")
+    for index, expression in enumerate(required.expressions):
+        needed = needed_by([expression], derived)
+        used = (expression, *(e for name, e in derived.items() if spelling_of(name) in needed))
+        of_the_trial = needed & OF_THE_TRIAL.keys() - {*space}
+        if of_the_trial or any(each.reads_disk for each in used):
+            message = "is checked before there is a trial, so it can use only parameters"
+            mistakes.add(("require", index), f"{message}; remove the rest")
+            continue
+        sample = itertools.islice(_random_params(space, needed), _DRAWS_FOR_DERIVED)
+        failures = [_failure_of(required.holds, expression, params) for params in sample]
+        if failure := _worth_refusing(failures):
+            mistakes.add(("require", index), failure.mistakes[0].message)
+    if len(mistakes) > before:
+        return
+    draws = _random_params(space, needed_by(required.expressions, derived))
+    for params in itertools.islice(draws, DRAWS_FOR_REQUIRE):
+        if not (unmet := required.first_unmet(params)):
+            return
+    assert unmet
+    mistakes.add(
+        ("require", required.expressions.index(unmet)),
+        f"none of {DRAWS_FOR_REQUIRE:,} random draws meets all of `require`; mend `{unmet.text}`,"
+        " or work one of its parameters out from the others under `derived`",
+    )
+
+
+def _check_derived(settings: Settings, space: Space, mistakes: Mistakes) -> None:
+    derived, required = settings.derived, settings.requirements
+    draws = _random_params(space, needed_by([*derived.values(), *settings.require], derived))
+    allowed = itertools.filterfalse(required.first_unmet, itertools.islice(draws, 1000))
+    failures = [
+        _failure_of(derive, derived, OF_THE_TRIAL | params)
+        for params in itertools.islice(allowed, _DRAWS_FOR_DERIVED if derived else 0)
+    ]
+    if failure := _worth_refusing(failures):
+        mistakes += failure.mistakes
+
+
+def _failure_of(function: Any, what: object, params: Mapping[str, Any]) -> Invalid | None:
+    try:
+        function(what, params)
+    except Invalid as invalid:
+        return invalid
+    return None
+
+
+def _worth_refusing(failures: list[Invalid | None]) -> Invalid | None:
+    """An expression may fail for a few values, as on a division by zero, but not for all."""
+    too_large = (each for each in failures if isinstance(each, TooLarge))
+    return next(too_large, failures[0] if failures and all(failures) else None)

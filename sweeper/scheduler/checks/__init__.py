@@ -1,0 +1,1 @@
+"""Policies that stop a sweep with a `Doubt` when its results would be wrong."""

@@ -1,0 +1,27 @@
+"""Warns if the objective's code is not what the latest trial ran."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from sweeper.scheduler import messages as m
+from sweeper.scheduler import policy as p
+from sweeper.study.snapshot import TrialSnapshot
+from sweeper.views.events import Notice
+
+
+class EditedCode(p.Policy):
+    """People edit while a sweep runs, so this does not stop it. No verdict mixes two versions."""
+
+    def __init__(self, trials: Sequence[TrialSnapshot]) -> None:
+        sources = (trial.record.source for trial in reversed(trials) if trial.folder)
+        self._known = next(filter(None, sources), None)
+
+    def hear(self, news: p.News, sweep: p.Sweep) -> Iterator[Notice]:
+        if isinstance(news, m.Launched) and news.source:
+            if self._known not in (None, news.source):
+                yield Notice(
+                    "the objective's source has changed since the latest trial, so results may not"
+                    " be comparable; each trial records the version it ran, and --fresh starts anew"
+                )
+            self._known = news.source

@@ -1,0 +1,123 @@
+"""Stops a sweep whose parameters never reach the script."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from sweeper.config.script_values import seeds_among
+from sweeper.config.settings import Settings
+from sweeper.errors import Doubt
+from sweeper.formatting import show_params, show_values
+from sweeper.scheduler import messages as m
+from sweeper.scheduler import policy as p
+from sweeper.scheduler.specs import SEARCH, TrialId
+from sweeper.study.record import Outcome, spelled
+from sweeper.study.snapshot import TrialSnapshot
+from sweeper_workers.protocol.messages import Read, Suggest
+
+_TRIALS_UNREAD = 3
+"""An objective may read its parameters in some trials only, so one is not enough to tell."""
+_SAME_RUNS = 5
+_MOVING_CURVE = 3
+"""The different values that a curve needs, if equal curves are to be more than a plateau."""
+
+
+class UnreadParameters(p.Policy):
+    """For parameters that are in no argument, and that the script does not ask its trial for."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._command = settings.command
+        space = settings.space
+        self._unread = {
+            n for n in settings.unpassed_parameters() if not space[n].distribution.single()
+        }
+        self._trials: list[TrialId] = []
+
+    def hear(self, news: p.News, sweep: p.Sweep) -> Iterator[m.Failed]:
+        match news:
+            case p.Asked(message=Read(what="params" | "trial" | "trials")):
+                self._unread = set()
+            case p.Asked(message=Suggest(name=name)):
+                self._unread.discard(name)
+            case m.TrialStored(id, trial) if self._unread and not trial.outcome.is_fault:
+                had = trial.params.keys() - seeds_among(trial.params, self._command)
+                if trial.outcome.is_counted and (names := sorted(self._unread & had)):
+                    self._trials.append(id)
+                    if trial.values and len(self._trials) >= (
+                        1 if self._command else _TRIALS_UNREAD
+                    ):
+                        paused = [each for each in sweep.trials if each.study == SEARCH]
+                        yield m.Failed(Doubt(self._explain(names), [*self._trials, *paused]))
+
+    def _explain(self, names: Sequence[str]) -> str:
+        listed = ", ".join(f"`{name}`" for name in names)
+        if self._command:
+            flags = " ".join(f"{{--{name}}}" for name in names)
+            seen, fix = "it is not in the command", f"Add {flags} to `command`"
+        else:
+            seen, fix = "the objective never reads it", f'Read `trial.params["{names[0]}"]`'
+        return (
+            f"{listed} never reaches the training: {seen}\n{fix}, or take it out of `space`. A"
+            " parameter that only counts repeats can be named `seed`."
+        )
+
+
+class SameRuns(p.Policy):
+    """For trials that all follow one curve to the last digit, though each parameter has varied.
+
+    Equal results alone are no sign of that, since a metric may have a plateau.
+    """
+
+    def __init__(self, trials: Sequence[TrialSnapshot]) -> None:
+        self._is_possible = True
+        self._curve: dict[int, float] = {}
+        self._complete: list[TrialSnapshot] = []
+        for trial in trials:
+            if trial.folder and trial.outcome.is_counted:
+                self._compare(trial)
+
+    def hear(self, news: p.News, sweep: p.Sweep) -> Iterator[m.Failed]:
+        if not (self._is_possible and isinstance(news, m.TrialStored) and news.id.study == SEARCH):
+            return
+        if news.trial.outcome.is_counted:
+            self._compare(news.trial)
+        if self._is_possible and len(self._complete) > 1 and self._has_varied():
+            # Under a budget few trials complete, and the others are compared as far as they got.
+            ledger = sweep.ledgers[SEARCH]
+            others = [t for t in ledger.trainings.values() if t.outcome is not Outcome.DOUBTED]
+            curves = [dict(zip(t.steps, t.values, strict=True)) for t in others if t.steps]
+            self._is_possible = all(map(self._follows, curves))
+            moves = len(set(self._curve.values())) >= _MOVING_CURVE
+            if self._is_possible and moves and len(curves) >= _SAME_RUNS:
+                ids = [TrialId(SEARCH, each.number) for each in others if each.steps]
+                yield m.Failed(Doubt(self._explain(len(curves)), ids))
+
+    def _compare(self, trial: TrialSnapshot) -> None:
+        self._is_possible = self._is_possible and self._follows(trial.reports)
+        if self._is_possible:
+            self._curve |= trial.reports
+            self._complete += [trial] * bool(trial.values)
+            first = self._complete[0] if self._complete else trial
+            is_like_first = (trial.values, trial.last_step) == (first.values, first.last_step)
+            self._is_possible = not trial.values or (is_like_first and len(self._curve) > 1)
+
+    def _follows(self, reports: Mapping[int, float]) -> bool:
+        return all(self._curve.get(step, value) == value for step, value in reports.items())
+
+    def _has_varied(self) -> bool:
+        trials = self._complete
+        ranges = {n: each for t in trials for n, each in t.stored.distributions.items()}
+        names = [name for name, each in ranges.items() if not each.single()]
+        tried = ({spelled(trial.params.get(name)) for trial in trials} for name in names)
+        return bool(names) and all(len(values) > 1 for values in tried)
+
+    def _explain(self, count: int) -> str:
+        shown = "".join(
+            f"  trial {t.number} ({show_params(t.params)}): {show_values(t.values or ())}\n"
+            for t in self._complete[:3]
+        )
+        return (
+            f"{count} trials with different parameters were the very same run, at every step:\n"
+            f"{shown}The script does not use its parameters. Check that their names and flags are"
+            " those that it reads, and that it does not overwrite them."
+        )

@@ -1,0 +1,243 @@
+"""The ledger: what each attempt of a study has reported, and the steps and seconds that it took.
+
+A resume replays the stored attempts, so nothing here depends on the order of different trials.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from sweeper.study.record import AttemptSummary, Outcome
+from sweeper.study.snapshot import TrialSnapshot
+
+_NON_FINITE_TO_PRUNE = 3
+
+
+@dataclass
+class Progress:
+    """How far a running attempt has got. Times are seconds since it was started."""
+
+    after_pause: bool = False
+    reports_before: int = 0
+    stored_step: int | None = None
+    """The last step that earlier attempts reported."""
+    origin: int = 0
+    """The step from which it took up its training."""
+    first_step: int | None = None
+    last_step: int | None = None
+    first_time: float = 0.0
+    last_time: float = 0.0
+    last_value: float | None = None
+    non_finite_in_a_row: int = 0
+
+    @property
+    def is_catching_up(self) -> bool:
+        stored, step = self.stored_step, self.last_step
+        return stored is not None and (step is None or step <= stored)
+
+    @property
+    def has_diverged(self) -> bool:
+        return self.non_finite_in_a_row >= _NON_FINITE_TO_PRUNE
+
+    def summary(self, outcome: Outcome, seconds: float, *, is_free: bool = False) -> AttemptSummary:
+        return AttemptSummary(
+            outcome=outcome,
+            seconds=round(seconds, 3),
+            first_step=self.first_step,
+            last_step=self.last_step,
+            first_report=round(self.first_time, 3),
+            last_report=round(self.last_time, 3),
+            is_free=is_free,
+        )
+
+
+@dataclass(eq=False)
+class Training:
+    """One trial's learning curve, over all its attempts."""
+
+    number: int
+    may_pause: bool = True
+    outcome: Outcome = Outcome.RUNNING
+    is_feasible: bool = True
+    is_stuck: bool = False
+    """It paused without getting any further, and might do so for ever."""
+    steps: list[int] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)
+    timed_steps: int = 0
+    timed_seconds: float = 0.0
+
+    @property
+    def has_result(self) -> bool:
+        return self.outcome is Outcome.COMPLETE and self.is_feasible
+
+    @property
+    def can_continue(self) -> bool:
+        return self.outcome is Outcome.PAUSED and not self.is_stuck
+
+
+@dataclass
+class Ledger:
+    """The attempts of one study, with the totals that costs are worked out from."""
+
+    trainings: dict[int, Training] = field(default_factory=dict)
+    running: dict[int, Progress] = field(default_factory=dict)
+    complete: list[Training] = field(default_factory=list)
+    """Those that have a result, and reported on their way."""
+    last_steps: set[int] = field(default_factory=set)
+    """The steps at which those ended."""
+    furthest: int = 0
+    offset: int = 0
+    """1 if steps count from 0, so that step 9 ends the tenth."""
+    starts: int = 0
+    """The attempts that reported from the first step on."""
+    pauses: int = 0
+    failures: int = 0
+    timed_steps: int = 0
+    timed_seconds: float = 0.0
+    start_ups: list[float] = field(default_factory=list)
+    """In order, the seconds that attempts took until their first report, and to save."""
+    first_steps: list[int] = field(default_factory=list)
+    """In order, the steps that attempts took until their first report."""
+    silent_complete: list[float] = field(default_factory=list)
+    silent_failed: list[float] = field(default_factory=list)
+    """With `silent_complete`, the seconds of the trials that never reported."""
+    restarts: int = 0
+    resumes: int = 0
+    """After a pause, how many attempts began again, and how many used a checkpoint."""
+    redone: int = 0
+    most_redone: int = 0
+    _steps: int = 0
+
+    @classmethod
+    def of(cls, trials: Iterable[TrialSnapshot]) -> Ledger:
+        """The ledger of the trials that this folder's earlier runs have stored."""
+        ledger = cls()
+        for trial in trials:
+            if trial.folder and trial.outcome not in (Outcome.SKIPPED, Outcome.DOUBTED):
+                ledger._replay(trial)
+        return ledger
+
+    @property
+    def steps(self) -> int:
+        """All that have been trained."""
+        return self._steps + self.offset * self.starts
+
+    def began(self, number: int, *, may_pause: bool = True) -> Progress:
+        training = self.trainings.setdefault(number, Training(number, may_pause))
+        steps = training.steps
+        self.running[number] = progress = Progress(
+            training.can_continue, len(steps), steps[-1] if steps else None
+        )
+        training.outcome = Outcome.RUNNING
+        return progress
+
+    def reported(self, number: int, step: int, value: float, seconds: float) -> None:
+        training, progress = self.trainings[number], self.running[number]
+        progress.last_value = value
+        progress.non_finite_in_a_row += 1
+        progress.non_finite_in_a_row *= not math.isfinite(value)
+        if progress.last_step is None:
+            progress.first_step, progress.first_time = step, seconds
+            self._find_origin(training, progress, step)
+        elif step > progress.last_step:
+            steps, gap = step - progress.last_step, seconds - progress.last_time
+            self._steps += steps
+            for timed in (self, training):
+                timed.timed_steps += steps
+                timed.timed_seconds += gap
+        else:
+            return
+        progress.last_step, progress.last_time = step, seconds
+        self._extend(training, step, value)
+
+    def ended(
+        self,
+        number: int,
+        outcome: Outcome,
+        seconds: float = 0.0,
+        *,
+        is_feasible: bool = True,
+        is_free: bool = False,
+    ) -> None:
+        """An attempt ends, or a trial that has none."""
+        training = self.trainings.setdefault(number, Training(number))
+        progress = self.running.pop(number, None)
+        training.outcome, training.is_feasible = outcome, is_feasible
+        if progress and progress.first_step is not None and progress.last_step is not None:
+            saving = max(seconds - progress.last_time, 0.0) * (outcome is Outcome.PAUSED)
+            insort(self.start_ups, progress.first_time + saving)
+            insort(self.first_steps, max(progress.first_step - max(progress.origin, 0), 1))
+            self._steps -= (progress.last_step - progress.origin) * is_free
+        if outcome is Outcome.PAUSED:
+            self.pauses += 1
+            if progress and len(training.steps) == progress.reports_before:
+                training.is_stuck = True
+                self.silent_failed.append(0.0)
+        elif training.has_result and training.steps:
+            self.complete.append(training)
+            self.last_steps.add(training.steps[-1])
+        elif training.has_result:
+            self.silent_complete.append(seconds)
+        elif outcome.is_counted:
+            self.failures += 1
+            self.silent_failed += [] if training.steps else [seconds]
+
+    def _replay(self, trial: TrialSnapshot) -> None:
+        number, reports = trial.number, trial.reports
+        history, steps = trial.record.history or (_estimated(trial, reports),), sorted(reports)
+        for attempt in history:
+            self.began(number, may_pause=trial.record.may_pause)
+            first, last = attempt.first_step, attempt.last_step
+            if first is not None and last is not None:
+                self.reported(number, first, reports.get(first, math.nan), attempt.first_report)
+                for step in steps[bisect_left(steps, first) : bisect_left(steps, last)]:
+                    self._extend(self.trainings[number], step, reports[step])
+                self.reported(number, last, reports.get(last, math.nan), attempt.last_report)
+            outcome, seconds = attempt.outcome, attempt.seconds
+            self.ended(
+                number, outcome, seconds, is_feasible=trial.feasible, is_free=attempt.is_free
+            )
+        training = self.trainings[number]
+        for step in steps[bisect_right(steps, max(training.steps[-1:], default=-1)) :]:
+            self._extend(training, step, reports[step])
+        if trial.outcome is not training.outcome and not training.outcome.has_ended:
+            self.ended(number, trial.outcome)
+
+    def _extend(self, training: Training, step: int, value: float) -> None:
+        if (
+            not training.steps or step > training.steps[-1]
+        ):  # Optuna too keeps a step's first value.
+            training.steps.append(step)
+            training.values.append(value)
+            self.furthest = max(self.furthest, step)
+
+    def _find_origin(self, training: Training, progress: Progress, step: int) -> None:
+        """An attempt's first report shows where it took up its training."""
+        earlier = bisect_left(training.steps, step)
+        origin = training.steps[earlier - 1] if earlier else 0
+        self._steps += step - origin
+        progress.origin = origin - (step == 0)
+        self.starts += not earlier
+        self.offset |= step == 0
+        if progress.after_pause and training.steps:
+            self.restarts += not earlier
+            self.resumes += bool(earlier)
+            redone = training.steps[-1] - progress.origin
+            self.redone += redone
+            self.most_redone = max(self.most_redone, redone)
+
+
+def _estimated(trial: TrialSnapshot, reports: Mapping[int, float]) -> AttemptSummary:
+    """Before format 3, attempts were stored only under a `budget`."""
+    seconds = trial.seconds or 0.0
+    return AttemptSummary(
+        outcome=trial.outcome,
+        seconds=seconds,
+        first_step=min(reports, default=None),
+        last_step=max(reports, default=None),
+        first_report=seconds / max(1, len(reports)),
+        last_report=seconds,
+    )

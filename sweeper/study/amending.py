@@ -1,0 +1,83 @@
+"""Changes what Optuna takes to be final, to mend a doubt: an ended trial, or a study's direction.
+
+It is possible in a study folder's journal, in a database and in memory. Any other storage is left
+as it is, and False is returned.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import optuna
+from optuna.storages import InMemoryStorage
+from optuna.storages.journal._storage import JournalOperation
+from optuna.study import StudyDirection
+from optuna.trial import TrialState
+
+from sweeper.study.internals import database_behind
+from sweeper.study.journal import FolderStorage
+
+
+def reopen_trials(study: optuna.Study, trial_ids: Sequence[int]) -> bool:
+    """Make ended trials running again, with no values."""
+    storage = study._storage
+    if isinstance(storage, FolderStorage):
+
+        def reopen(entry: dict[str, Any]) -> None:
+            if entry.get("trial_id") in trial_ids and entry.pop("datetime_complete", None):
+                entry.update(state=TrialState.RUNNING, values=None)
+
+        storage.edit_entries(reopen)
+    elif isinstance(storage, InMemoryStorage):
+        for trial_id in trial_ids:
+            trial = copy.copy(storage.get_trial(trial_id))
+            trial.state, trial.values, trial.datetime_complete = TrialState.RUNNING, None, None
+            storage._set_trial(trial_id, trial)
+        storage._studies[study._study_id].best_trial_id = None
+        for trial in storage.get_all_trials(study._study_id, deepcopy=False):
+            storage._update_cache(trial._trial_id, study._study_id)
+    elif database := database_behind(storage):
+        from optuna.storages._rdb import models
+        from optuna.storages._rdb.storage import _create_scoped_session
+
+        trials, values = models.TrialModel, models.TrialValueModel
+        with _create_scoped_session(database.scoped_session) as session:
+            session.query(values).filter(values.trial_id.in_(trial_ids)).delete()
+            running: dict[Any, Any] = {"state": TrialState.RUNNING, "datetime_complete": None}
+            session.query(trials).filter(trials.trial_id.in_(trial_ids)).update(running)
+        _forget_cache(study)
+    else:
+        return False
+    return True
+
+
+def set_directions(study: optuna.Study, names: Sequence[str]) -> bool:
+    storage, directions = study._storage, [StudyDirection[name.upper()] for name in names]
+    if isinstance(storage, FolderStorage):
+
+        def turn(entry: dict[str, Any]) -> None:
+            if entry["op_code"] == JournalOperation.CREATE_STUDY:
+                entry["directions"] = directions
+
+        storage.edit_entries(turn)
+    elif database := database_behind(storage):
+        from optuna.storages._rdb import models
+        from optuna.storages._rdb.storage import _create_scoped_session
+
+        with _create_scoped_session(database.scoped_session) as session:
+            for row in models.StudyDirectionModel.where_study_id(study._study_id, session):
+                row.direction = directions[row.objective]
+        _forget_cache(study)
+    else:
+        return False
+    study._directions = directions
+    return True
+
+
+def _forget_cache(study: optuna.Study) -> None:
+    """Optuna reads a database's directions and ended trials only once."""
+    cache: Any = getattr(study._storage, "_storage", study._storage)
+    cache._studies.clear()
+    cache._trial_id_to_study_id_and_number.clear()
