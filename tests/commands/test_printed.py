@@ -4,10 +4,12 @@ import re
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tqdm import tqdm
 
+from sweeper.config.command import read_metric
+from sweeper_workers.command.misreadings import config_line
 from sweeper_workers.command.printed_metrics import Lines, MetricReader, names_with_numbers
 from sweeper_workers.protocol.job import Metric
 
@@ -24,15 +26,30 @@ def readings(*chunks, **options):
     return [(each.step, each.value) for each in read(*chunks, **options)[1]]
 
 
-def warning_for(output, **options):
-    return "\n".join(read(output, **options)[0].misreadings.warnings(at_end=True).values())
+def setting(metric):
+    return config_line([metric])
 
 
-def follow_advice(text, output, name):
-    """The values that each setting in a message reads, which must be with no further warning."""
-    settings = [{"name": name} | yaml.safe_load(s) for s in re.findall("set `(.*)` in", text)]
-    assert not any(warning_for(output, **setting) for setting in settings)
-    return [read(output, **setting)[0].values for setting in settings]
+def doubt_for(output, name="loss", **options):
+    """The first doubt that comes up while the output is read, as it would stop a sweep."""
+    reader = MetricReader(Metric(name=name, **options))
+    for piece in Lines().feed(output.encode() + b"\n"):
+        if reader.read(piece) and (doubt := reader.doubt(setting)):
+            return doubt
+    reader.finish()
+    return reader.doubt(setting) or ""
+
+
+def pasted(text):
+    """The metrics that the lines in a message give when they are pasted into a config."""
+    lines = re.findall(r"metric: \{.*\}", text)
+    return [read_metric(yaml.safe_load(line)["metric"]).model_dump() for line in lines]
+
+
+def follow_advice(text, output):
+    """The values that each setting in a message reads, which must be with no further doubt."""
+    assert not any(doubt_for(output, **metric) for metric in pasted(text))
+    return [read(output, **metric)[0].values for metric in pasted(text)]
 
 
 FORMS = [
@@ -50,6 +67,8 @@ FORMS = [
     "[rank0]:loss={}",
     "step 3: loss {}, time 2",
     "|    loss     | {} |",
+    "global_step=512, loss=[{}]",
+    "loss=tensor([{}])",
 ]
 
 
@@ -94,6 +113,7 @@ def test_a_pattern_finds_any_other_form():
     "output",
     [
         "epoch=4 loss=1\nepoch=6 loss=2\n",
+        "| epoch | loss |\n| 4 | 1 |\n| 6 | 2 |\n",
         "Epoch 4/10\nloss: 1\nEpoch 6/10\nloss: 2\n",
         "Epoch [4/10], loss: 1\nEpoch [6/10], loss: 2\n",
         "{'loss': '1', 'epoch': '4'}\n{'loss': 2, 'epoch': 6.0}\n",
@@ -160,11 +180,9 @@ def test_the_names_that_were_printed_can_be_listed():
 
 
 @given(st.lists(WORDS, min_size=10, max_size=40).map(b"".join))
-def test_any_output_gives_warnings_and_advice_with_valid_patterns(output):
-    misreadings = read(output)[0].misreadings
-    text = "\n".join([*misreadings.warnings(at_end=True).values(), misreadings.advice() or ""])
-    for setting in re.findall("set `(pattern.*)` in", text):
-        assert re.compile(yaml.safe_load(setting)["pattern"]).groups == 1
+def test_any_output_gives_doubts_and_advice_that_can_be_pasted(output):
+    reader = read(output)[0]
+    pasted(f"{reader.doubt(setting)}\n{reader.misreadings.advice(setting)}")
 
 
 # These follow the shape of each project's output. The numbers are made up.
@@ -208,7 +226,29 @@ SB3 = """
 | rollout/           |          |
 |    ep_len_mean     | 200      |
 |    ep_rew_mean     | -1.2e+03 |
+| time/              |          |
+|    total_timesteps | {}     |
 ---------------------------------
+"""
+SB3 = SB3.format(2048) + "Eval num_timesteps=3000, episode_reward=-9.00 +/- 6.00" + SB3.format(4096)
+MMENGINE = """
+05/01 10:00:00 - mmengine - INFO - Epoch(train)  [5][100/196]  lr: 1.0e-01  loss: 1.2
+05/01 10:00:08 - mmengine - INFO - Epoch(val)  [5][20/40]    eta: 0:00:01  time: 0.01
+05/01 10:00:09 - mmengine - INFO - Epoch(val) [5][40/40]    accuracy/top1: 71.2  time: 0.01
+05/01 10:00:10 - mmengine - INFO - The best checkpoint with 71.2 accuracy/top1 at 5 epoch is saved
+05/01 10:01:09 - mmengine - INFO - Epoch(val) [10][40/40]    accuracy/top1: 75.0  time: 0.01
+"""
+TORCHTITAN = """
+[titan] 2025-05-01 10:00:00,123 - root - INFO - step:  8  loss:  3.2  memory: 1.3GiB(1.4%)
+[titan] 2025-05-01 10:00:01,123 - root - INFO - step:  9  loss:  3.1  memory: 1.3GiB(1.4%)
+[titan] 2025-05-01 10:00:02,123 - root - INFO - validate step: 10  loss:  3.4  memory: 1.3GiB(1.4%)
+[titan] 2025-05-01 10:00:03,123 - root - INFO - step: 11  loss:  3.0  memory: 1.3GiB(1.4%)
+"""
+MEGATRON = """
+ iteration  100/ 200 | lm loss: 2.9E+00 | loss scale: 1.0 |
+ validation loss at iteration 100 | lm loss value: 2.7E+00 | lm loss PPL: 1.4E+01 |
+ validation loss at iteration 200 on validation set | lm loss value: 2.5E+00 |
+ validation loss at iteration 200 on test set | lm loss value: 2.6E+00 | lm loss PPL: 1.3E+01 |
 """
 YOLO_HEADER = "   Class  Images  Instances  Box(P   R  mAP50  mAP50-95): {}%|##| 1/2 [00:01<00:00]"
 ULTRALYTICS = "".join(
@@ -238,7 +278,11 @@ Saved a checkpoint
         (MNIST, {"name": "Accuracy"}, [(0, 98.71), (1, 99)]),
         (IMAGENET * 2, {"name": "Acc@1"}, [(0, 61.2), (1, 61.2)]),
         (NANOGPT, {"name": "val loss", "step": "step"}, [(0, 4.21), (500, 1.72)]),
-        (SB3, {"name": "ep_rew_mean"}, [(0, -1200)]),
+        (SB3, {"name": "ep_rew_mean"}, [(0, -1200), (1, -1200)]),
+        (SB3, {"name": "ep_rew_mean", "step": "total_timesteps"}, [(2048, -1200), (4096, -1200)]),
+        (SB3, {"name": "episode_reward", "step": "num_timesteps"}, [(3000, -9)]),
+        (MMENGINE, {"name": "accuracy/top1", "step": "epoch"}, [(5, 71.2), (10, 75)]),
+        (ULTRALYTICS, {"name": "mAP50", "step": "Epoch"}, [(1, 0.61), (2, 0.62)]),
         (ULTRALYTICS, {"name": "mAP50"}, [(0, 0.61), (1, 0.62)]),
         (ULTRALYTICS, {"name": "mAP50-95"}, [(0, 0.41), (1, 0.42)]),
         (ULTRALYTICS, {"name": "box_loss", "step": "epoch"}, [(1, 1.1), (2, 1.2)]),
@@ -246,9 +290,9 @@ Saved a checkpoint
     ],
     ids=lambda case: case["name"] if isinstance(case, dict) else "",
 )
-def test_real_formats_are_read_rightly_and_with_no_warning(output, metric, expected):
+def test_real_formats_are_read_rightly_and_with_no_doubt(output, metric, expected):
     assert readings(output, **metric) == expected
-    assert not warning_for(output, **metric)
+    assert not doubt_for(output, **metric)
 
 
 @pytest.mark.parametrize("step", ["epoch", None])
@@ -269,9 +313,22 @@ def test_a_bar_that_opens_with_the_last_epochs_value_counts_its_own(values, step
 @pytest.mark.parametrize(
     ("output", "name", "choices"),
     [
-        (FAIRSEQ, "loss", [[9.1, 8.1], [7.2, 6.5], [8.8, 7.7]]),
-        (NANOGPT, "loss", [[4.2, 1.5], [4.21, 1.72], [4.26, 1.4]]),
-        (TIMM, "Loss", [[6.9, 5], [1, 1.4, 1.5, 1, 1.2]]),
+        (FAIRSEQ, "loss", [[7.2, 6.5], [8.8, 7.7]]),
+        (NANOGPT, "loss", [[4.2, 1.5], [4.21, 1.72]]),
+        (TORCHTITAN, "loss", [[3.2, 3.1, 3], [3.4]]),
+        (MEGATRON, "lm loss value", [[2.7, 2.5], [2.6]]),
+        ("epoch 1 loss=3\nepoch 2 loss=2\nTest: loss=4\n", "loss", [[3, 2], [4]]),
+        ("epoch 1 loss=3\nepoch 2 loss=2\nBest val loss: 4\n", "loss", [[3, 2], [4]]),
+        ("epoch 1 loss=3\nnew best loss: 4\nepoch 2 loss=2\n", "loss", [[3, 2], [4]]),
+        ("train acc 1.0\nvalid acc 1.0\n", "acc", [[1], [1]]),
+        ("loss 1 (train)\nloss 2 (val)\n", "loss", [[1], [2]]),
+        ("Training\nloss: 1\nValidation\nloss: 2\n" * 2, "loss", [[1, 1], [2, 2]]),
+        ("Train:\n acc: 7\n loss: 1\nTest:\n acc: 8\n loss: 2\n", "loss", [[1], [2]]),
+        ("step 1 loss 3\nprobe: step 2 loss 9\nstep 2 loss 2\n", "loss", [[3, 2], [9]]),
+        ("top1 acc: 70\ntop5 acc: 90\n", "acc", [[70], [90]]),
+        ("fold 0 acc: 70\nfold 1 acc: 90\n", "acc", [[70], [90]]),
+        ("loss 1 loss 2\nloss 3 loss 4\n", "loss", [[1, 3], [2, 4]]),
+        (TIMM, "Loss", [[1, 1.4, 1.5, 1, 1.2], [6.9, 5]]),
         ("[G] loss=1\n[D] loss=2\n[G] loss=3\n", "loss", [[1, 3], [2]]),
         ("loss: 1\naux loss: 2\nloss: 3\n", "loss", [[1, 3], [2]]),
         ('{"acc": 1, "split": "train"}\n{"acc": 2, "split": "val"}\n', "acc", [[1], [2]]),
@@ -280,30 +337,140 @@ def test_a_bar_that_opens_with_the_last_epochs_value_counts_its_own(values, step
         ("Epoch [1/9] acc: 1 (1)\nEpoch [2/9] acc: 0 (1)\n", "acc", [[1, 0], [1, 1]]),
         ("correct: 45/50\n", "correct", [[45], [50]]),
         ("loss: 0.5 -> 0.4\n", "loss", [[0.5], [0.4]]),
-        ("time=1:23\n", "time", [[1], [23]]),
-        ("reward=1.2k\n", "reward", [[1.2]]),
-        ("time=900ms\ntime=1.2s\n", "time", [[900, 1.2]]),
+        ("loss=1,5\n", "loss", [[1.5], [1], [5]]),
+        ("loss=[0.5, 0.25]\n", "loss", [[0.5], [0.25]]),
+        ("size=7B\n", "size", [[7]]),
+        ("time=900ms\ntime=1.2s\n", "time", []),
     ],
     ids=lambda case: case[:20] if isinstance(case, str) else "",
 )
-def test_what_is_ambiguous_is_warned_of_with_settings_that_settle_it(output, name, choices):
-    assert follow_advice(warning_for(output, name=name), output, name) == choices
+def test_what_is_ambiguous_is_a_doubt_with_settings_that_settle_it(output, name, choices):
+    assert (doubt := doubt_for(output, name))
+    assert follow_advice(doubt, output) == choices
+
+
+def test_the_advised_line_for_a_wandb_file_keeps_its_goal_and_reduce():
+    line = config_line([Metric(name="val acc")], goal="maximize")
+    assert line == "metric: {name: val acc, reduce: last, goal: maximize}"
+
+
+def test_two_splits_are_a_doubt_as_soon_as_both_are_printed():
+    reader = MetricReader(Metric(name="loss"))
+    reader.read("train loss 1\n")
+    assert not reader.doubt(setting)
+    reader.read("valid loss 2\n")
+    assert reader.doubt(setting)
+
+
+def test_a_pattern_that_reads_two_splits_is_a_doubt():
+    doubt = doubt_for(FAIRSEQ, pattern=r"loss (\S+)")
+    assert follow_advice(doubt, FAIRSEQ) == [[7.2, 6.5], [8.8, 7.7]]
+
+
+def test_batches_and_epochs_are_a_doubt_only_if_the_best_of_them_is_the_result():
+    output = "step 1 loss 3\nstep 2 loss 1\nepoch 1 avg loss 2\nstep 3 loss 4\nepoch 2 avg loss 5\n"
+    assert not doubt_for(output)
+    assert follow_advice(doubt_for(output, reduce="best"), output) == [[3, 1, 4], [2, 5]]
+
+
+def test_a_step_that_is_never_printed_is_a_doubt_that_offers_the_printed_ones():
+    doubt = doubt_for("iter 3 loss=2\niter 6 loss=1\n", step="epoch", reduce="best")
+    assert [(m["step"], m["reduce"]) for m in pasted(doubt)] == [("iter", "best"), (None, "best")]
+
+
+def test_a_resumed_script_may_print_a_best_value_of_its_earlier_attempt():
+    reader = MetricReader(Metric(name="loss"), is_resumed=True)
+    reader.read("epoch 9 loss=3\n")
+    reader.read("best loss=1\n")
+    reader.finish()
+    assert (reader.values, reader.doubt(setting)) == ([3], None)
+
+
+@given(st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1) | st.just("null"))
+def test_the_advised_line_is_yaml_for_any_name(name):
+    metrics = [Metric(name=name, file="{trial_dir}/r.json"), Metric(name="b", reduce="best")]
+    assert list(map(read_metric, yaml.safe_load(config_line(metrics))["metric"])) == metrics
 
 
 @pytest.mark.parametrize(
-    "output",
-    [
-        "1/9 [=>..] - ETA: 3s - loss: 0.9\r9/9 [====] - 1s 2ms/step - loss: 0.5 - val_loss: 0.7\n",
-        "Mon Apr 30 - INFO - Epoch(train) [1][50/99] lr: 1e-3 memory: 9 loss: 0.5\n"
-        "Tue May 01 - INFO - Epoch(train) [2][50/99] lr: 1e-3 loss: 0.4 top1: 3\n",
-        " 5%|# | 1/20 [00:01<00:19]{'loss': 2.0, 'epoch': 0.1}\n{'loss': 1.0, 'epoch': 0.2}\n",
-        "epoch 1 loss=0.51234\nnew best loss 0.512, saving\nepoch 2 loss=0.6 (best: 0.51)\n",
-        "loss: 0.5 ± 0.1, acc: 95%\nloss: 0.4 ± 0.1, acc: 96%\n",
-    ],
+    ("written", "value"),
+    [("1.2k", 1200), ("3M", 3e6), ("1:23", 83), ("1:00:00.5", 3600.5), ("\u22120.5", -0.5)],
 )
-def test_plain_output_gets_no_warning(output):
-    assert readings(output)
-    assert not warning_for(output)
+def test_factors_and_durations_are_read_whole(written, value):
+    assert (
+        readings(f"loss={written}") == readings(f"= {written}", pattern=r"= (\S+)") == [(0, value)]
+    )
+
+
+@pytest.mark.parametrize("reduce", ["last", "best"])
+@pytest.mark.parametrize(
+    ("output", "values"),
+    [
+        ("9/9 [====] - ETA: 3s - loss: 0.9\r9/9 [====] - 1s - loss: 0.5 - val_loss: 0.7\n", [0.5]),
+        (
+            "Mon Apr 30 - INFO - Epoch(train) [1][50/99] lr: 1e-3 memory: 9 loss: 0.5\n"
+            "Tue May 01 - INFO - Epoch(train) [2][50/99] lr: 1e-3 loss: 0.4 top1: 3\n",
+            [0.5, 0.4],
+        ),
+        ("Eval: 5%|# | 1/20 [00:01<00:19]{'loss': 2.0}\n{'loss': 1.0}\n", [2, 1]),
+        (
+            "epoch 1 loss=0.512\nnew best loss 0.51, saving\nepoch 2 loss=0.6 (best: 0.5)",
+            [0.512, 0.6],
+        ),
+        ("loss: 0.5 ± 0.1, acc: 95%\nloss: 0.4 ± 0.1, acc: 96%\n", [0.5, 0.4]),
+        ("loss: 0.5 (50%)\n", [0.5]),
+        ("    loss      0.90      100\n", [0.9]),
+        ("epoch 1 loss 0.51\nTraining finished. Final loss: 0.51234\n", [0.51234]),
+        ("epoch 1 loss 3\nepoch 2 loss 2\nTraining complete, final loss: 1\n", [3, 2, 1]),
+        ("epoch 1 val loss 1\nepoch 2 val loss 2\nBest val loss: 1 at epoch 1\n", [1, 2]),
+        ("epoch 1 loss 1, best loss inf\nepoch 2 loss 2, best loss 1\n", [1, 2]),
+        ("Namespace(lr=0.1, loss=0.0)\nloss 3\n", [3]),
+        ("weights: loss=0.0\nepoch 1 loss 3\nepoch 2 loss 2\n", [3, 2]),
+        ("[warmup] epoch 1 loss 3\n[decay] epoch 2 loss 2\n[decay] epoch 3 loss 1\n", [3, 2, 1]),
+        ("new best loss 2\nloss 3\nsaving checkpoint, loss 1\n", [2, 3, 1]),
+        ("Best loss: 2\nBest loss: 1\n", [2, 1]),
+        ("Best loss: 2\n", [2]),
+        ("fold 0 loss 1\nfold 1 loss 3\nmean loss 2\n", [2]),
+        ("Training...\nloss 3\nloss 2\nValidating...\nacc 1\nloss 1\n", [3, 2, 1]),
+        ("Validating...\nloss 3\nValidating...\nloss 2\n", [3, 2]),
+    ],
+    ids=lambda case: case[:30] if isinstance(case, str) else "",
+)
+def test_one_series_is_read_rightly_however_its_lines_vary(output, values, reduce):
+    assert read(output, reduce=reduce)[0].values == values
+    assert not doubt_for(output, reduce=reduce)
+
+
+@settings(derandomize=True, max_examples=200)
+@given(
+    st.lists(st.integers(1, 12).map(lambda n: n / 4), min_size=1, max_size=8),
+    st.sampled_from(["", "Config: {'val_loss': 9}\n", "initial val_loss: 9\n"]),
+    st.sampled_from(
+        [
+            "* new best | {line}",
+            "[best] {line}",
+            "{line} (saving checkpoint)",
+            "{line}\nNew best val_loss: {value}",
+            "New best val_loss: {value}\n{line}",
+            "Wrote a snapshot (val_loss {value})\n{line}",
+            "{line}\nWrote a snapshot of epoch {epoch} (val_loss {value})",
+        ]
+    ),
+    st.sampled_from(
+        ["{line}", "{line}\nbest val_loss: {best}", "{line}\nstill at val_loss {best}"]
+    ),
+    st.sampled_from(["", "Final val_loss: {value}", "Best epoch 1, val_loss={best}"]),
+    st.sampled_from(["last", "best"]),
+)
+def test_remarks_and_summaries_never_change_a_series(values, first, better, worse, last, reduce):
+    output, best = first, math.inf
+    for epoch, value in enumerate(values, 1):
+        form, best = better if value < best else worse, min(best, value)
+        line = f"epoch {epoch} | train_loss 7 | val_loss {value}"
+        output += form.format(line=line, value=value, best=best, epoch=epoch) + "\n"
+    output += last.format(value=values[-1], best=best)
+    assert read(output, name="val_loss", reduce=reduce)[0].values == values
+    assert not doubt_for(output, "val_loss", reduce=reduce)
 
 
 @pytest.mark.parametrize(
@@ -318,4 +485,4 @@ def test_plain_output_gets_no_warning(output):
 def test_a_name_without_a_readable_value_gets_a_pattern_that_works(output, values):
     reader, found = read(output)
     assert not found
-    assert follow_advice(reader.misreadings.advice(), output, "loss") == [values]
+    assert follow_advice(reader.misreadings.advice(setting), output) == [values]

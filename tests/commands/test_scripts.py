@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -135,11 +136,24 @@ def test_a_script_can_report_through_the_current_trial(project, python):
     assert "never uses `case`" in project.last.stderr
 
 
-def test_a_step_that_is_never_printed_is_warned_of_once(project):
-    script = "import sys; print(sys.argv[1] + '=3 loss=1')"
-    metric = {"name": "loss", "step": "epoch"}
-    grid(project, script, {"case": ["epoch", "era", "age"]}, metric=metric)
-    assert project.last.stderr.count("never printed a value for `epoch`") == 1
+def test_a_metric_file_that_the_trial_did_not_write_is_an_error(project):
+    script = """
+        import pathlib, sys
+
+        if sys.argv[1] != "quits":
+            pathlib.Path("r.json").write_text('{"loss": 1}')
+        if sys.argv[1] == "again":
+            print("train loss 3\\nvalid loss 4")
+        """
+    project.write("r.json", '{"loss": 1}')
+    metric = {"name": "loss", "file": "r.json"}
+    trials = grid(project, script, {"case": ["writes", "quits", "again"]}, metric=metric)
+    assert outcomes(trials) == {
+        "writes": ("complete", 1),
+        "quits": ("error",),
+        "again": ("complete", 1),
+    }
+    assert "did not write the metric file r.json" in trials["quits"]["reason"]
 
 
 def test_several_metrics_come_from_output_and_files(project):
@@ -248,23 +262,29 @@ def test_the_example_runs(project):
         assert Path(trial["dir"], "model.pt").exists()
 
 
-def test_doubts_reach_the_terminal_once_and_try_shows_what_was_read(project):
+def test_one_name_for_two_splits_stops_the_sweep_until_the_advised_line_is_pasted(project):
     script = """
         import sys
 
         for epoch in (1, 2):
             if sys.argv[1] == "prose":
-                print(f"the loss is now {epoch}")
+                print(f"[dev] the loss is now {epoch}")
             else:
-                print(f"train loss: {epoch}\\nvalid loss: 0.{epoch}")
+                print(f"[dev] epoch {epoch} loss: 0.{epoch}\\n[train] epoch {epoch} loss: {epoch}")
         """
-    trials = grid(project, script, {"case": ["two", "again", "prose"]})
-    assert project.last.stderr.count("several kinds of line") == 1
-    assert "valid loss: 0.1\n    to read only 0.1, set `name: valid loss`" in project.last.stderr
-    assert "`the loss is now 1`; to read 1 from that, set `pattern:" in trials["prose"]["reason"]
-    assert "Sweeper read" not in project.log(0)
-    tried = project.sweep("try", "sweeps/demo", "0", "--set", "metric=valid loss")
-    assert "valid loss = 0.2 at step 1, from: valid loss: 0.2" in tried.stdout + tried.stderr
+    project.write("train.py", script)
+    config = "command: python train.py {case}\nspace: {case: [two, prose]}\nsampler: grid\n"
+    project.write("demo.yaml", f"{config}metric: loss")
+    stopped = project.sweep("start", "demo.yaml", status=2).stderr
+    assert [trial["outcome"] for trial in project.trials()] == ["doubted"]
+    project.write("demo.yaml", config + re.search(r"read 0.1, write\s+(.*)", stopped)[1])
+    project.sweep("start", "demo.yaml")
+    _, two, prose = project.trials()
+    assert two["values"] == [0.2]
+    assert "loss is now 1`; to read 1 from that, write `metric: {name: loss," in prose["reason"]
+    assert "Sweeper read" not in project.log(1)
+    tried = project.sweep("try", "sweeps/demo", "1")
+    assert "loss = 0.2 at step 1, from: [dev] epoch 2 loss: 0.2" in tried.stdout + tried.stderr
 
 
 def test_a_value_from_trial_log_outranks_one_printed_after_a_space(project):

@@ -133,7 +133,10 @@ def test_the_metric_is_found_however_the_script_gives_it(project):
             sys.exit(subprocess.call([sys.executable, "train.py", "child"]))
         case = wandb.init().config.case
         if case == "summary":
+            wandb.log({"acc": 0})
             wandb.summary["acc"] = 1
+        elif case == "spaced":
+            wandb.log({"acc ": 1})
         elif case == "printed":
             print("acc=2")
         elif case == "raises":
@@ -142,13 +145,14 @@ def test_the_metric_is_found_however_the_script_gives_it(project):
             wandb.log({"acc" if case == "child" else "accuracy": 3}, step=10**12)
         """
     project.write("train.py", script)
-    cases = {"case": {"values": ["summary", "printed", "child", "misnamed", "raises"]}}
+    cases = {"case": {"values": ["summary", "printed", "child", "spaced", "misnamed", "raises"]}}
     sweep_file = {"program": "train.py", "method": "grid", "metric": "acc", "parameters": cases}
-    *found, misnamed, raises = project.run(**sweep_file)
+    *found, spaced, misnamed, raises = project.run(**sweep_file)
     assert [trial["values"] for trial in found] == [[1], [2], [3]]
     assert "never logged acc with wandb.log; it logged accuracy" in misnamed["reason"]
+    assert "it logged 'acc ', with a stray space" in spaced["reason"]
     assert "bad shape" in raises["reason"]
-    assert "train.py:11" in raises["reason"]
+    assert "train.py:14" in raises["reason"]
 
 
 @pytest.mark.slow
@@ -165,26 +169,29 @@ def test_only_the_sweeps_own_run_counts_and_its_summaries_can_be_the_metric(proj
                 wandb.log({"acc": value})
             sys.exit()
         sweep_run.finish()
-        if case != "same_id":  # As W&B's own example of cross-validation does.
+        if not case.startswith("same_id"):  # As W&B's own example of cross-validation does.
             for name in ("WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH"):
                 del os.environ[name]
             wandb.teardown()
         for score in (0.5, 0.9, 0.4):
             with wandb.init() as fold:
                 fold.log({"acc.min": score})
-        if case != "only_folds":
+        if not case.endswith("only_folds"):
             with wandb.init(id=sweep_run.id, resume="allow") as run:
                 run.log({"acc.min": 0.6})
         """
     project.write("train.py", script)
-    cases = {"case": {"values": ["folds", "same_id", "defined", "only_folds"]}}
+    cases = {
+        "case": {"values": ["folds", "same_id", "defined", "only_folds", "same_id_only_folds"]}
+    }
     metric = {"name": "acc.min", "goal": "maximize"}
-    *found, only_folds = project.run(
-        program="train.py", method="grid", metric=metric, parameters=cases
+    *found, only_folds, doubted = project.run(
+        program="train.py", method="grid", metric=metric, parameters=cases, status=2
     )
     assert [trial["values"] for trial in found] == [[0.6], [0.6], [0.3]]
     assert (found[0]["last_step"], found[2]["last_step"]) == (0, 2)
-    assert "trial 1: the script opened the sweep's own W&B run several times" in project.last.stderr
+    assert doubted["outcome"] == "doubted"
+    assert "they end with 0.5, 0.9, 0.4" in project.last.stderr
     assert "only in other W&B runs" in only_folds["reason"]
 
 

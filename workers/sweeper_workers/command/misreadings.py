@@ -1,17 +1,16 @@
-"""Warns where a printed metric may have been misread, and advises a pattern that settles it."""
+"""Words the doubts about a printed metric, each with the settings that settle it."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from sweeper_workers.command.line_kinds import QUALIFIER, Context
 from sweeper_workers.command.scanning import (
     BAR_START,
     NAME_START,
     NUMBER,
-    PHASE,
-    QUALIFIER,
-    Context,
+    SPLITS,
     Match,
     captured_number,
     excerpt,
@@ -20,60 +19,58 @@ from sweeper_workers.command.scanning import (
 )
 from sweeper_workers.protocol.job import Metric
 
-_MAX_CONTEXTS = 6
+Setting = Callable[[Metric], str]
+"""Gives the line of the config in which this metric replaces the one that is being read."""
+
+_MAX_KINDS = 6
+_START = r"(?<![\w/])"
+"""Keeps a pattern for `loss` from reading `val_loss` or `train/loss`."""
 _ANY_NUMBER = re.compile(rf"(?<![\w.]){NUMBER}")
+_GROUPS = (r"(\S+)", r"(-?[\d.]+(?:e[-+]?\d+)?|nan|inf)", r"(-?[\d.,]+(?:[eE][-+]?\d+)?|nan|inf)")
 
 # These match what follows a number.
 _MORE = re.compile(
-    r"(?:%?\s*(?:/|[-=]+>|→)\s*|[:,.-])(?=\.?\d)"
+    r"(?:%?\s*(?:/|[-=]+>|→)\s*|[:,._-]|\s?[x\xd7*]\s?(?=10))(?=-?\.?\d)"
     rf"|%?\s*[(\[]\s*(?={NUMBER}%?\s*[)\]])"
     rf"|\s+(?={NUMBER}\s*$)"
-    r"|[kKMBG]\b"
+    r"|[BT]\b"
 )
-_TIME_UNIT = re.compile(r"\s?(?:[mµun]?s|min|h)\b")
+_NEXT_IN_LIST = re.compile(rf"[,\s]+(?={NUMBER})")
+_UNIT = re.compile(r"\s?([mµun]?s|min|h|[kKMG]i?B)\b(?![=:/])")
 
 
 class Misreadings:
-    """Notices what may be misread, and words the warnings. It tests each advised pattern."""
+    """Notices values that are read only in part, and words doubts. It tests each pattern."""
 
     def __init__(self, metric: Metric) -> None:
+        self._metric = metric
         self._name = metric.name
-        self._is_settled = bool(metric.pattern)
         self._whole_name = re.compile(rf"{NAME_START}{re.escape(metric.name)}(?![\w/-])")
-        self._contexts: list[tuple[Context, Match]] = []
-        self._latest: Match | None = None
-        self._latest_index = 0
-        self._has_cycled = False
-        self._unit: str | None = None
-        self._more: Match | None = None
+        self._units: dict[str, Match] = {}
+        self._partly_read: tuple[Match, int] | None = None
         self._unread: list[str] = []
 
     def note(self, match: Match) -> None:
-        if self._is_settled:
+        """Look at what follows a value that counts."""
+        # A table's cell has no name before it.
+        if self._metric.pattern or self._partly_read or match.name_at == match.number[0]:
             return
-        self._note_what_follows(match)
-        latest, self._latest = self._latest, match
-        context = Context.of(match)
-        is_second_in_line = bool(latest and latest.line is match.line)
-        is_second_in_line &= bool(latest and latest.name_at < match.name_at)
-        for index, (known, example) in enumerate(self._contexts):
-            was_second = example.line.find(self._name) < example.name_at
-            if known.is_like(context) and (was_second or not is_second_in_line):
-                self._has_cycled |= index < self._latest_index
-                self._latest_index = index
+        line, (start, end) = match.line, match.number
+        if unit := _UNIT.match(line, end):
+            self._units.setdefault(unit[1], match)
+        in_list = "[" in line[match.name_at + len(self._name) : start]
+        more = _MORE.match(line, end) or (_NEXT_IN_LIST.match(line, end) if in_list else None)
+        if not more:
+            return
+        if other := re.compile(NUMBER).match(line, more.end()):
+            is_count = more[0].isspace() and other[0].isdigit() and "." in line[start:end]
+            percent = round(parse_number(other[0]) / 100, 12)
+            is_percentage = line.startswith("%", other.end()) and "(" in more[0]
+            if (is_count and not in_list) or (
+                is_percentage and is_same_value(match.value, percent)
+            ):
                 return
-        # A line such as `new best loss: 0.3` only repeats what was read.
-        is_repeat = latest and is_same_value(latest.value, match.value)
-        if not is_repeat and len(self._contexts) < _MAX_CONTEXTS:
-            self._latest_index = len(self._contexts)
-            self._contexts.append((context, match))
-
-    def note_summary(self, summary: Match) -> None:
-        """Forget the running means before a summary line, unless it is of another phase."""
-        phase = set(filter(PHASE.fullmatch, Context.of(summary).phase))
-        if self._latest and phase <= Context.of(self._latest).phase:
-            self._contexts = [known for known in self._contexts if not known[1].batch]
-            self._latest, self._latest_index, self._has_cycled = None, 0, False
+        self._partly_read = match, more.end()
 
     def note_unread(self, line: str) -> None:
         """Keep a line that has the name but gave no value, and the line after it."""
@@ -83,20 +80,7 @@ class Misreadings:
         elif len(self._unread) == 1 and any(character.isalnum() for character in line):
             self._unread.append(line)
 
-    def warnings(self, at_end: bool, given: Container[str] = ()) -> dict[str, str]:
-        """The warnings that are due, by key, less those whose keys are `given`.
-
-        Until the end, the one about kinds of line waits for a whole cycle, so as to list them all.
-        """
-        warnings = {}
-        if self._more and (key := f"more than a number: {self._name}") not in given:
-            warnings[key] = self._more_than_a_number(self._more)
-        is_due = len(self._contexts) > 1 and (at_end or self._has_cycled)
-        if is_due and (key := f"several kinds of line: {self._name}") not in given:
-            warnings[key] = self._several_contexts()
-        return warnings
-
-    def advice(self) -> str | None:
+    def advice(self, setting: Setting) -> str | None:
         """For a metric that was never read: a line that has its name, and how to read that."""
         if not self._unread:
             return None
@@ -117,8 +101,9 @@ class Misreadings:
         else:
             return said
         value = parse_number(number[0])
-        setting = _pattern_for([(start, end)], line, value)
-        return f"{said}; to read {value:g} from that, set {setting}" if setting else said
+        if not (metric := self._with_pattern([(start, end)], line, value)):
+            return said
+        return f"{said}; to read {value:g} from that, write `{setting(metric)}`"
 
     def _number_beside_name(self, line: str) -> re.Match[str] | None:
         name = self._whole_name.search(line := BAR_START.sub("", line))
@@ -127,90 +112,142 @@ class Misreadings:
         before = list(_ANY_NUMBER.finditer(line, 0, name.start()))
         return _ANY_NUMBER.search(line, name.end()) or (before[-1] if before else None)
 
-    def _note_what_follows(self, match: Match) -> None:
-        if self._more or match.name_at == match.number[0]:  # A table's cell has no name before it.
-            return
-        unit = _TIME_UNIT.match(match.line, match.number[1])
-        if unit and self._unit is None:
-            self._unit = unit[0]
-        if _MORE.match(match.line, match.number[1]) or (unit and unit[0] != self._unit):
-            self._more = match
-
-    def _more_than_a_number(self, match: Match) -> str:
-        line, after_name = match.line, match.name_at + len(self._name)
+    def partly_read(self, setting: Setting) -> str | None:
+        if len(self._units) > 1:
+            lines = [f"  {excerpt(each.line, each.name_at)}" for each in self._units.values()]
+            fix = "  Have the script print it in one unit."
+            return "\n".join([f"`{self._name}` is printed in several units:", *lines, fix])
+        if not self._partly_read:
+            return None
+        match, rest = self._partly_read
+        line, start = match.line, match.number[0]
         text = [
-            f"`{self._name}` is read as {match.value:g}, but more than a plain number follows it:",
+            f"`{self._name}` is followed by more than one plain number:",
             f"  {excerpt(line, match.name_at)}",
         ]
-        numbers = [re.compile(NUMBER).match(line, match.number[0])]
-        if more := _MORE.match(line, match.number[1]):
-            numbers.append(re.compile(NUMBER).match(line, more.end()))
-        for number in filter(None, numbers):
-            start = _escape(self._name) + _shape(line[after_name : number.start()])
-            if setting := _pattern_for([(start, "")], line, value := parse_number(number[0])):
-                text.append(f"    if {value:g} is meant, set {setting}")
-        return "\n".join(text)
+        choices = [(start, match.value)]
+        if other := re.compile(NUMBER).match(line, rest):
+            choices.append((rest, parse_number(other[0])))
+            if re.fullmatch(r"[-+]?\d+,\d+", whole := line[start : other.end()]):
+                choices.insert(0, (start, float(whole.replace(",", "."))))
+        for at, value in choices:
+            before = _escape(self._name) + _shape(line[match.name_at + len(self._name) : at])
+            if metric := self._with_pattern([(_START + before, "")], line, value):
+                text += [f"    if {value:g} is meant, write", f"      {setting(metric)}"]
+        return "\n".join([*text, "  For any other value, have the script print it as one number."])
 
-    def _several_contexts(self) -> str:
-        text = [f"`{self._name}` is printed in several kinds of line, which may not all be meant:"]
-        for _, match in self._contexts:
-            text.append(f"  {excerpt(match.line, match.name_at)}")
-            if setting := self._setting_for(match):
-                # A pattern reads the running mean in every line, and only the last is whole.
-                setting += ", and leave `reduce` at last" * bool(match.batch)
-                text.append(f"    to read only {match.value:g}, set {setting}")
-        return "\n".join(text)
-
-    def _setting_for(self, match: Match) -> str | None:
-        """A name or a pattern that reads this kind of line, and none of the others."""
-        line, context = match.line, Context.of(match)
-        others = [other for _, other in self._contexts if other.line != line]
-        if qualifier := QUALIFIER.search(line, max(0, match.name_at - 60), match.name_at):
-            name = qualifier[0] + self._name
-            if line.count(name) == 1 and not any(name in other.line for other in others):
-                return f"`name: {name}` in `metric`"
-        candidates = []
-        if match.name_at < match.number[0]:
-            between = line[match.name_at + len(self._name) : match.number[0]]
-            name = r"\b" * self._name[0].isalnum() + _escape(self._name) + _shape(between)
-            words = [*sorted(context.phase), *sorted(context.words - context.phase)]
-            foreign = {word for other in others for word in Context.of(other).phase} - {*words}
-            candidates += [(rf"\b{_escape(word)}\b.*?{name}", "") for word in words]
-            candidates += [(name, rf".*\b{_escape(word)}\b") for word in sorted(context.phase)]
-            if foreign:
-                excluded = "|".join(map(_escape, sorted(foreign)))
-                candidates.append((rf"^(?!.*\b(?:{excluded})\b).*?{name}", ""))
-            candidates.append((name, ""))
-        candidates.append(("^" + _shape(line[: match.number[0]]), ""))
-        printed = re.compile(NUMBER).match(line, match.number[0])
-        assert printed
-        return _pattern_for(
-            candidates, line, parse_number(printed[0]), [each.line for each in others]
-        )
-
-
-def _pattern_for(
-    candidates: Sequence[tuple[str, str]], line: str, value: float, others: Sequence[str] = ()
-) -> str | None:
-    """The first pattern that reads just `value` from the line and nothing from the others.
-
-    A candidate is what comes before the number's group, and what comes after it.
-    """
-
-    def values(pattern: str, text: str) -> list[float]:
-        return [
-            each for each in map(captured_number, re.finditer(pattern, text)) if each is not None
+    def missing_step(self, counters: Sequence[str], setting: Setting) -> str:
+        text = [
+            f"the command never printed a value for `{self._metric.step}`, the metric's `step`:"
         ]
+        for step in (*counters, None):
+            purpose = f"to use its `{step}`" if step else "to count the metric's values"
+            metric = self._metric.model_copy(update={"step": step})
+            text += [f"  {purpose}, write", f"    {setting(metric)}"]
+        return "\n".join(text)
 
-    for start, end in candidates:
-        for group in (r"(\S+)", r"(-?[\d.]+(?:e[-+]?\d+)?|nan|inf)"):
-            pattern = start + group + end
-            if len(pattern) > 300 or repr(values(pattern, line)) != repr([value]):
-                continue
-            if not any(values(pattern, other) for other in others):
-                quoted = pattern.replace("'", "''")
-                return f"`pattern: '{quoted}'` in `metric`"
-    return None
+    def several_kinds(self, rivals: Sequence[Match], setting: Setting) -> str:
+        text = [f"`{self._name}` is printed in several kinds of line, and only one can be tuned:"]
+        for match in rivals[:_MAX_KINDS]:
+            under = f" (under `{match.heading}`)" if match.heading else ""
+            text.append(f"  {excerpt(match.line, match.name_at)}{under}")
+            if metric := self._reading_only(match, rivals):
+                text += [f"    to read {match.value:g}, write", f"      {setting(metric)}"]
+        fix = "  For any other value, such as a mean, have the script print it under its own name."
+        return "\n".join([*text, fix])
+
+    def _reading_only(self, match: Match, rivals: Sequence[Match]) -> Metric | None:
+        """The metric with a name or a pattern that reads this kind of line, and no other."""
+        line = match.line
+        others = [other for other in rivals if other.line is not line]
+        qualifier = QUALIFIER.search(line, max(0, match.name_at - 60), match.name_at)
+        if qualifier and not self._metric.pattern:
+            name = qualifier[0] + self._name
+            is_plain = re.fullmatch(SPLITS, qualifier[1], re.I)
+            if is_plain and line.count(name) == 1 and not any(name in o.line for o in others):
+                return self._metric.model_copy(update={"name": name})
+        printed = re.compile(NUMBER).match(line, match.number[0])
+        value = parse_number(printed[0]) if printed else match.value
+        # A percentage is printed with fewer digits than it is read with.
+        value = value if line[match.number[1] - 1] == ")" else match.value
+        candidates = list(self._candidates(match, others))
+        metric = self._with_pattern(candidates, line, value, [other.line for other in others])
+        if not metric and match.heading:
+            above = [(rf"^{_shape(match.heading)}\n.*?{a.lstrip('^')}", b) for a, b in candidates]
+            texts = [f"{other.heading}\n{other.line}" for other in others]
+            metric = self._with_pattern(above, f"{match.heading}\n{line}", value, texts)
+        # A pattern reads a running mean in every line, and only the last is whole.
+        return metric.model_copy(update={"reduce": "last"}) if metric and match.batch else metric
+
+    def _candidates(self, match: Match, others: Sequence[Match]) -> Iterator[tuple[str, str]]:
+        """What may stand before and after the number in a pattern, the most telling first."""
+        line = match.line
+        if match.name_at < match.number[0]:
+            name = _escape(self._name) + _shape(
+                line[match.name_at + len(self._name) : match.number[0]]
+            )
+            before = line[: match.name_at]
+            if qualifier := QUALIFIER.search(before[-60:]):
+                yield rf"\b{_escape(qualifier[0])}{name}", ""
+            name = _START + name
+            for word in self._telling_words(match, before):
+                yield rf"\b{_escape(word)}\b.*?{name}", ""
+            for word in re.findall(rf"(?i)\b(?:{SPLITS})\b", line[match.number[1] :]):
+                yield name, rf".*\b{word}\b"
+            foreign = {word for other in others for word in self._telling_words(other, other.line)}
+            if foreign := {word for word in foreign if word not in line}:
+                yield rf"^(?!.*\b(?:{'|'.join(map(_escape, sorted(foreign)))})\b).*?{name}", ""
+            yield name, ""
+        yield "^" + _shape(line[: match.number[0]]), ""
+
+    def _telling_words(self, match: Match, text: str) -> list[str]:
+        """The words of a line that tell its kind, as they are spelled in `text`."""
+        context = Context.of(match, self._name)
+        part = [r"[\s:=#_]*".join(context.part)] if context.part else []
+        labels = map(re.escape, sorted(context.labels - {*context.part}))
+        sought = [SPLITS, *part, *labels, *map(re.escape, sorted(context.counters))]
+        return [word for each in sought for word in re.findall(rf"(?i)\b(?:{each})\b", text)[::-1]]
+
+    def _with_pattern(
+        self,
+        candidates: Sequence[tuple[str, str]],
+        line: str,
+        value: float,
+        others: Sequence[str] = (),
+    ) -> Metric | None:
+        """With the first pattern that reads just `value` from the line and nothing from the others.
+
+        A candidate is what comes before the number's group, and what comes after it.
+        """
+
+        def values(pattern: str, text: str) -> list[float]:
+            found = map(captured_number, re.finditer(pattern, text))
+            return [each for each in found if each is not None]
+
+        for pattern in (start + group + end for start, end in candidates for group in _GROUPS):
+            is_right = len(pattern) <= 300 and repr(values(pattern, line)) == repr([value])
+            if is_right and not any(values(pattern, other) for other in others):
+                return self._metric.model_copy(update={"pattern": pattern})
+        return None
+
+
+def config_line(metrics: Sequence[Metric], goal: str | None = None) -> str:
+    """The `metric` setting in YAML. A W&B sweep file has its `goal` in there too."""
+
+    def spelled(value: object) -> str:
+        text = str(value)
+        is_word = re.fullmatch(r"[A-Za-z_][\w./@-]*(?: [\w./@-]+)*", text)
+        is_keyword = text.lower() in ("true", "false", "null", "yes", "no", "on", "off")
+        is_plain = not isinstance(value, str) or (is_word and not is_keyword)
+        return text if is_plain else "'" + text.replace("'", "''") + "'"
+
+    def mapping(metric: Metric) -> str:
+        given = metric.model_dump(exclude_defaults=True)
+        given |= {"reduce": metric.reduce, "goal": goal} if goal else {}
+        return "{" + ", ".join(f"{key}: {spelled(value)}" for key, value in given.items()) + "}"
+
+    listed = ", ".join(map(mapping, metrics))
+    return f"metric: {listed}" if len(metrics) == 1 else f"metric: [{listed}]"
 
 
 def _shape(text: str) -> str:

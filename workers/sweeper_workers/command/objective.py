@@ -48,13 +48,14 @@ class CommandRun:
             self._agent.prepare(self._host.watch)
         if command.wandb or command.metrics:
             self._adapt_libraries()
+        self._scores.prepare(values, is_wandb_file=bool(command.wandb))
         if status := self._execute(self._arguments(values)):
             processes.exit_like(status)
         if self._rank:
             return None
         if command.wandb and not command.metrics:
             return (0.0,)
-        return plain.objective_values(self._scores.results(values), len(assignment.directions))
+        return plain.objective_values(self._scores.results(), len(assignment.directions))
 
     def _adapt_libraries(self) -> None:
         """Apply `sitecustomize` to a forked script, and to every Python that the command starts."""
@@ -157,7 +158,6 @@ class CommandRun:
                 raise Pruned
 
     def _tell_what_was_read(self) -> None:
-        self._scores.warn_of_misreadings(at_end=True)
         if self._host.explain:
             os.write(self._host.log, self._scores.explain().encode(errors="replace"))
 

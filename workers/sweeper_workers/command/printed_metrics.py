@@ -9,15 +9,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from sweeper_workers.command.misreadings import Misreadings
+from sweeper_workers.command.line_kinds import Context, LineKinds
+from sweeper_workers.command.misreadings import Misreadings, Setting
 from sweeper_workers.command.scanning import (
     ASSIGNED,
+    COUNTER,
     NAME_START,
     NUMBER,
-    Context,
     Match,
     Scanner,
     excerpt,
+    loop_of,
     parse_number,
 )
 from sweeper_workers.protocol.job import Metric
@@ -31,7 +33,7 @@ _UP = "\v"
 _ANY_NAME = re.compile(rf"{NAME_START}([A-Za-z_][\w./-]{{0,60}}){ASSIGNED}{NUMBER}")
 _BAR_CLOCK = re.compile(r"\[\d+:\d\d")
 _BAR_EPOCH = re.compile(r"\s*Epoch (\d+):")
-_COUNTER = re.compile(rf"{NAME_START}(epoch|step|iter(?:ation)?|update)[\s:=\['\"]+(\d+)", re.I)
+_NAME_AND_VALUE_ROW = re.compile(r"\s*(?:[|│][^|│]*){2}[|│]\s*")
 
 
 @dataclass(frozen=True)
@@ -59,40 +61,57 @@ class Lines:
         # A final \r may be the first half of \r\n.
         self._rest = b"" if pieces[-1].endswith(b"\n") else pieces.pop()[-_MAX_LINE:]
         texts = (piece[-_MAX_LINE:].decode(errors="replace") for piece in pieces)
-        return [_ESCAPES.sub("", _CURSOR_UP.sub(_UP, text)) for text in texts]
+        return [
+            _ESCAPES.sub("", _CURSOR_UP.sub(_UP, text)).replace("\u2212", "-") for text in texts
+        ]
 
 
 class MetricReader:
     """Reads one metric from the pieces of a program's output.
 
-    Not every match counts. `name=1.5` outranks `name 1.5` and tables. A running mean counts when
-    its pass over the data ends, unless a summary line follows. A progress bar counts as it stands
-    when its line or its step ends.
+    A running mean counts when its pass over the data ends, unless a summary line follows. A
+    progress bar counts as it stands when its line or its step ends. `LineKinds` has the last word.
     """
 
-    def __init__(self, metric: Metric) -> None:
-        self.values: list[float] = []
-        """All the values that count so far."""
+    def __init__(self, metric: Metric, *, is_resumed: bool = False) -> None:
         self.has_assigned = False
         """Whether a value was printed with `=` or `:`, or found by the user's pattern."""
         self.misreadings = Misreadings(metric)
         self._metric = metric
+        self._is_resumed = is_resumed
+        self._kinds = LineKinds(metric, is_resumed=is_resumed)
         self._scanner = Scanner(metric)
         self._step_pattern = metric.step and re.compile(
-            rf"{NAME_START}(?i:{re.escape(metric.step)})(?:{ASSIGNED}|\s+\[?)({NUMBER})"
+            rf"{NAME_START}(?i:{re.escape(metric.step)})(?:\(\w+\))?"
+            rf"(?:{ASSIGNED}|\s*[|│]\s*|\s+(?:\[ *)?)({NUMBER})"
         )
+        self._n_readings = 0
+        self._has_ended = False
+        self._in_table: list[Match] = []
         self._step: int | None = None
         self._epoch: int | None = None
         self._counters: dict[str, str] = {}
         self._pending: list[Match] = []
         self._settled: list[float] = []
-        self._means: dict[frozenset[str], Match] = {}
-        self._has_means = self._has_summary = False
+        self._means: dict[str, Match] = {}
+        self._latest_mean: Match | None = None
+        self._has_summary = False
         self._moved_up = self._epoch_has_value = False
 
     @property
-    def has_missed_its_step(self) -> bool:
-        return bool(self._step_pattern and self.values) and self._step is None
+    def values(self) -> list[float]:
+        """All the values that count so far."""
+        return self._kinds.values
+
+    def doubt(self, setting: Setting) -> str | None:
+        """Why the values may not be those that the user means, if they may not."""
+        if rivals := self._kinds.rivals(at_end=self._has_ended):
+            return self.misreadings.several_kinds(rivals, setting)
+        if text := self.misreadings.partly_read(setting):
+            return text
+        if self._has_ended and self._step_pattern and self._step is None and len(self.values) > 1:
+            return self.misreadings.missing_step(list(self._counters), setting)
+        return None
 
     def read(self, piece: str) -> list[Reading]:
         matches = self._scanner.scan(piece)
@@ -100,12 +119,18 @@ class MetricReader:
         self._follow_counters(piece, has_value=bool(matches))
         position = " ".join(f"{name} {count}" for name, count in sorted(self._counters.items()))
         matches = [replace(match, step=self._step, position=position) for match in matches]
+        is_row = bool(self._step_pattern and _NAME_AND_VALUE_ROW.fullmatch(piece))
+        if matches or not is_row:
+            readings += self._end_table()
+        if is_row and matches and self._metric.name in piece:
+            self._in_table, matches = matches, []  # The step may stand in a later row.
         if not matches:
             self.misreadings.note_unread(piece)
             readings += self._settle_means(only_whole=True) if piece.strip() else []
         for match in matches:
             readings += self._take_mean(match) if match.batch else []
-        if plain := [match for match in matches if not match.batch and self._counts(match)]:
+        if plain := [match for match in matches if not match.batch]:
+            self._note_summary(plain[0])
             self._pending = plain
         # An inner bar is drawn by moving down a line and up again.
         is_inner_bar = piece.endswith(f"{_UP}\n")
@@ -117,7 +142,13 @@ class MetricReader:
 
     def finish(self) -> list[Reading]:
         """Returns what was still open when the program ended well."""
-        return self._settle_means(only_whole=False) + self._settle(epoch_is_over=True)
+        self._has_ended = True
+        readings = self._end_table() + self._settle(epoch_is_over=True)
+        return readings + self._settle_means(only_whole=False) + self._read(self._kinds.finish())
+
+    def _end_table(self) -> list[Reading]:
+        matches, self._in_table = self._in_table, []
+        return self._count([replace(match, step=self._step) for match in matches])
 
     def _follow_step(self, piece: str) -> list[Reading]:
         """A new step ends the line that is being redrawn, and so does a bar's new `Epoch N:`."""
@@ -136,41 +167,40 @@ class MetricReader:
         return readings
 
     def _follow_counters(self, piece: str, *, has_value: bool) -> None:
-        if self._step is None and (has_value or _COUNTER.match(piece.lstrip(" [-=*#"))):
-            self._counters |= {name.lower(): count for name, count in _COUNTER.findall(piece)}
+        if self._step is None and (has_value or COUNTER.match(piece.lstrip(" [-=*#"))):
+            self._counters |= {name.lower(): count for name, count in COUNTER.findall(piece)}
 
-    def _counts(self, match: Match) -> bool:
-        if self._has_means and not self._has_summary and not match.row:
-            self._has_summary = True
-            if not self.values:
-                self.misreadings.note_summary(match)
-            self._means.clear()
-            self.values.clear()
-        self.misreadings.note(match)
-        if match.is_assigned and not self.has_assigned:
-            self.has_assigned = True
-            self.values.clear()
-        return not match.row and match.is_assigned == self.has_assigned
+    def _note_summary(self, match: Match) -> None:
+        """A plain line after running means takes their place, unless it is of another split."""
+        if not self._latest_mean or match.row:
+            return
+        context = self._context(match)
+        if "best" in context.labels:
+            return
+        if not self._has_summary:
+            self._has_summary, self._n_readings = True, 0
+            self._kinds = LineKinds(self._metric, is_resumed=self._is_resumed)
+            if context.split not in ("", self._context(self._latest_mean).split):
+                self._kinds.add(self._latest_mean)
+        self._means.clear()
+
+    def _context(self, match: Match) -> Context:
+        return Context.of(match, self._metric.name)
 
     def _take_mean(self, match: Match) -> list[Reading]:
-        if self._has_summary:
-            return []
-        self._has_means = True
-        self.misreadings.note(match)
-        phase = Context.of(match).phase
-        earlier = self._means.pop(phase, None)
-        self._means[phase] = match
-        if earlier and earlier.batch and match.batch and match.batch[0] < earlier.batch[0]:
-            return self._count([earlier])  # The next pass has begun.
-        return []
+        earlier = self._means.pop(loop := loop_of(match), None)
+        self._means[loop] = self._latest_mean = match
+        is_next_pass = earlier and (match.batch or ()) < (earlier.batch or ())
+        return self._count([earlier]) if earlier and is_next_pass and not self._has_summary else []
 
     def _settle_means(self, *, only_whole: bool) -> list[Reading]:
-        ended = [
-            phase
-            for phase, match in self._means.items()
-            if not only_whole or (match.batch and match.batch[0] >= match.batch[1])
-        ]
-        return self._count([self._means.pop(phase) for phase in ended])
+        def has_ended(match: Match) -> bool:
+            if self._has_summary:  # An evaluation that no summary followed must not be overlooked.
+                return not only_whole and self._context(match).split in ("val", "test")
+            return not only_whole or bool(match.batch and match.batch[0] >= match.batch[1])
+
+        ended = [loop for loop, match in self._means.items() if has_ended(match)]
+        return self._count([self._means.pop(loop) for loop in ended])
 
     def _settle(self, *, epoch_is_over: bool) -> list[Reading]:
         matches, self._pending = self._pending, []
@@ -190,12 +220,17 @@ class MetricReader:
         return self._count(matches)
 
     def _count(self, matches: Sequence[Match]) -> list[Reading]:
+        return self._read([counted for match in matches for counted in self._kinds.add(match)])
+
+    def _read(self, matches: Sequence[Match]) -> list[Reading]:
         readings = []
         for match in matches:
-            step = len(self.values) if match.step is None else match.step
+            self.misreadings.note(match)
+            self.has_assigned |= match.is_assigned
+            step = self._n_readings if match.step is None else match.step
             line = excerpt(match.line, match.number[0])
             readings.append(Reading(match.value, step, line, match.step is None, match.position))
-            self.values.append(match.value)
+            self._n_readings += 1
         return readings
 
 

@@ -1,8 +1,7 @@
-"""Finds a metric's values in one printed line, and tells what kind of line it is."""
+"""Finds a metric's values in one printed line."""
 
 from __future__ import annotations
 
-import calendar
 import math
 import re
 from collections.abc import Iterator
@@ -10,13 +9,16 @@ from dataclasses import dataclass, replace
 
 from sweeper_workers.protocol.job import Metric
 
-_NEARBY = 300
+NEARBY = 300
 """How many characters around a value are looked at, so that a long line of values stays cheap."""
 
 _WHOLE = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)"
 NUMBER = rf"[-+]?(?:(?:{_WHOLE}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)\b)"
 NAME_START = r"(?<![\w./-])"
-ASSIGNED = r"""['"]?\s*[=:]\s*(?:['"]|(?:tensor|np\.float\d+)\()?"""
+_QUANTITY = rf"\d{{1,9}}(?::[0-5]\d){{1,2}}(?:\.\d+)?(?![\d.]*\d)|{NUMBER}(?:(?<=\d)[kKMG]\b)?"
+"""A duration such as `1:23`, or a number with a factor such as `1.2k`."""
+_FACTORS = {"k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9}
+ASSIGNED = r"""['"]?\s*[=:]\s*(?:['"]|(?:(?:tensor|array|np\.float\d+)\()?(?:\[+ *)?)"""
 _SPACED = r"[ \t]*[|│┃][ \t]*|[ \t]+"
 BAR_START = re.compile(r":\s+\d+%[|\s]+(?:[^\w\s]|\d+/\d).*", re.DOTALL)
 _BATCH_COUNTER = re.compile(r"(?i:(epoch)[\s:]*)?\[\s*(\d+)/\s*(\d+)")
@@ -26,13 +28,17 @@ _CELL = re.compile(r"[^\s|│┃,]+")
 _BRACKETED = re.compile(rf"%?\s*\(\s*({NUMBER})%?\s*\)")
 _OF_A_TOTAL = re.compile(r"\s*/\s*(\d+)\s*\(\s*(\d+(?:\.(\d+))?)\s*%\s*\)")
 
-_WORD = re.compile(r"(?<![\w./?-])[^\W\d]+(?:[./-][^\W\d]+)*(?![\w./-]*\d)\b")
-_PHASES = r"train(?:ing)?|val(?:id|idation)?|eval(?:uation)?|test(?:ing)?|dev|ema|best|final"
-PHASE = re.compile(_PHASES, re.I)
-_PHASE_AS_VALUE = re.compile(rf"""[=:]\s*['"]?({_PHASES})\b(?!\s*['"]?[=:\w])""", re.I)
-QUALIFIER = re.compile(r"(?<![\w./=-])(?<![\d=] )([^\W\d]+) $")
-_NOISE = {*calendar.day_abbr, *calendar.month_abbr, "AM", "PM", "INFO", "DEBUG", "WARNING"}
-_NOISE |= {"nan", "inf", "NaN"}
+COUNTER = re.compile(
+    rf"{NAME_START}(epoch|step|iter(?:ation)?|update)(?:\(\w+\))?[\s:=\['\"]+(\d+)", re.I
+)
+SPLITS = (
+    r"train(?:ing)?|val(?:id(?:at(?:e|ion|ing))?)?|eval(?:uat(?:e|ion|ing))?|dev"
+    r"|test(?:ing)?|h[eo]ld-?out"
+)
+_HEADING = re.compile(
+    rf"\W*(?:(?:running|starting|final) )?(?:{SPLITS})\b\D{{0,40}}(?:(?:epoch|loader) \d+\W*)?",
+    re.I,
+)
 
 
 @dataclass(frozen=True)
@@ -49,12 +55,14 @@ class Match:
     """For a running mean, the number of the batch and the number of batches."""
     row: str = ""
     """The label of a table's row, if that is not the row which counts."""
+    heading: str = ""
+    """A line such as `Validation:` that it stands under."""
     step: int | None = None
     position: str = ""
 
 
 class Scanner:
-    """Finds the metric's values in a line. It remembers a table's header for the rows below."""
+    """Finds the metric's values in a line. It remembers headings for the lines below them."""
 
     def __init__(self, metric: Metric) -> None:
         self.step_in_row = math.nan
@@ -62,15 +70,40 @@ class Scanner:
         self._metric = metric
         name = rf"{NAME_START}{re.escape(metric.name)}"
         self._value = re.compile(
-            metric.pattern or rf"{name}(?:(?P<sign>{ASSIGNED})|{_SPACED})(?P<number>{NUMBER})"
+            metric.pattern or rf"{name}(?:(?P<sign>{ASSIGNED})|{_SPACED})(?P<number>{_QUANTITY})"
         )
-        self._running: set[frozenset[str]] = set()
+        self._running: set[str] = set()
         self._header: list[str] = []
         self._first_label: str | None = None
         self._since_table = 0
+        self._step_header: list[str] = []
+        self._heading = ""
 
     def scan(self, line: str) -> list[Match]:
+        self._follow_step_column(line)
+        matches = self._find(line)
+        if self._heading:
+            matches = [replace(match, heading=self._heading) for match in matches]
+        if not matches and _HEADING.fullmatch(line.strip()):
+            self._heading = line.strip()
+        elif re.match(r"[^\s|│┃].*\w", line):  # A heading holds for a block that is indented.
+            self._heading = ""
+        return matches
+
+    def _follow_step_column(self, line: str) -> None:
+        """The step may stand in another table than the metric, as Ultralytics has it."""
         self.step_in_row = math.nan
+        step, name = (self._metric.step or "").lower(), self._metric.name.lower()
+        if not step or not (self._step_header or step in line.lower()):
+            return
+        cells = [cell[0].strip("():").lower() for cell in _cells(line)]
+        if len(cells) > 1 and {step, name} & {*cells} and not any(map(_is_number, cells)):
+            self._step_header = cells if step in cells else []
+        elif cells and len(cells) == len(self._step_header):
+            cell = re.fullmatch(r"(\d+)(?:[/.]\d+)?", cells[self._step_header.index(step)])
+            self.step_in_row = float(cell[1]) if cell else math.nan
+
+    def _find(self, line: str) -> list[Match]:
         if self._metric.pattern:
             return list(self._by_pattern(line))
         if self._metric.name not in line:
@@ -85,9 +118,13 @@ class Scanner:
         return []
 
     def _by_pattern(self, line: str) -> Iterator[Match]:
-        for found in self._value.finditer(line):
-            if (value := captured_number(found)) is not None:
-                yield Match(value, line, found.start(), found.span(1), is_assigned=True)
+        # A pattern with a line break in it reads the heading too.
+        above = f"{self._heading}\n" if "\\n" in self._value.pattern else ""
+        for found in self._value.finditer(above + line):
+            start, end = (at - len(above) for at in found.span(1))
+            if start >= 0 and (value := captured_number(found)) is not None:
+                name_at = line.rfind(self._metric.name, 0, start)
+                yield Match(value, line, start if name_at < 0 else name_at, (start, end), True)
 
     def _refine(self, found: re.Match[str]) -> Match:
         """Where the first number is a count or a single batch's value, take the better one."""
@@ -97,14 +134,14 @@ class Scanner:
             percent = 100 * value / float(share[1])
             if abs(percent - float(share[2])) <= 10.0 ** -len(share[3] or ""):
                 return replace(match, value=percent, number=(share.start(2), share.end()))
-        counters = _BATCH_COUNTER.findall(line, max(0, found.start() - _NEARBY), found.start())
+        counters = _BATCH_COUNTER.findall(line, max(0, found.start() - NEARBY), found.start())
         batches = [(int(done[:18]), int(of[:18])) for epoch, done, of in counters if not epoch]
         if batches and (mean := _BRACKETED.match(line, found.end())):
-            phase = Context.of(match).phase
+            loop = loop_of(match)
             # What tells a running mean from a spread is that it starts at the batch's value.
             if is_same_value(value, parse_number(mean[1])):
-                self._running.add(phase)
-            if phase in self._running:
+                self._running.add(loop)
+            if loop in self._running:
                 number = mean.start(1), mean.end()
                 return replace(match, value=parse_number(mean[1]), number=number, batch=batches[-1])
         return match
@@ -123,39 +160,17 @@ class Scanner:
         if label != first and (first == "all" or self._since_table > 1):
             return []  # This is a row for one class, or belongs to another table.
         self._since_table = 0
-        for heading, cell in zip(self._header, cells, strict=True):
-            if heading.lower() == (self._metric.step or "").lower():
-                step = re.match(r"\d+", cell[0])
-                self.step_in_row = float(step[0]) if step else math.nan
         at = cells[column].span()
         return [
             Match(parse_number(cells[column][0]), line, at[0], at, row=label * (label != first))
         ]
 
 
-@dataclass(frozen=True)
-class Context:
-    """What a line says around the metric's name, which tells a training line from a test line."""
-
-    form: tuple[bool, bool]
-    phase: frozenset[str]
-    """The words that alone make a difference: `train`, `test`, and the word before the name."""
-    words: frozenset[str]
-
-    @classmethod
-    def of(cls, match: Match) -> Context:
-        before = match.line[max(0, match.name_at - _NEARBY) : match.name_at]
-        words = frozenset(_WORD.findall(before)) - _NOISE
-        phase = {*filter(PHASE.fullmatch, words), *QUALIFIER.findall(before[-60:]), match.row}
-        phase.update(
-            _PHASE_AS_VALUE.findall(match.line, match.number[1], match.number[1] + _NEARBY)
-        )
-        return cls((match.is_assigned, bool(match.batch)), frozenset(phase - _NOISE - {""}), words)
-
-    def is_like(self, other: Context) -> bool:
-        """A line that only has further values before the name is the same kind of line."""
-        is_within = self.words <= other.words or other.words <= self.words
-        return is_within and (self.form, self.phase) == (other.form, other.phase)
+def loop_of(match: Match) -> str:
+    """What tells one loop's running mean from another's: the words before the batch counter."""
+    before = match.line[max(0, match.name_at - NEARBY) : match.name_at]
+    counters = list(_BATCH_COUNTER.finditer(before))
+    return " ".join(re.findall(r"[^\W\d]+", before[: counters[-1].start()]))
 
 
 def excerpt(line: str, around: int) -> str:
@@ -172,7 +187,9 @@ def _cells(line: str) -> list[re.Match[str]]:
 def captured_number(found: re.Match[str]) -> float | None:
     """The number in a pattern's group, which may have caught the punctuation after it."""
     text = (found[1] or "").strip().rstrip(".,;%)]}|'\"")
-    return parse_number(text) if _is_number(text) else None
+    if re.fullmatch(_QUANTITY, text):
+        return parse_number(text)
+    return float(text.replace(",", ".")) if re.fullmatch(r"[-+]?\d+,\d+", text) else None
 
 
 def _is_number(text: str) -> bool:
@@ -180,10 +197,18 @@ def _is_number(text: str) -> bool:
 
 
 def parse_number(text: str) -> float:
+    """A duration is in seconds."""
+    if ":" in text:
+        return sum(float(part) * 60.0**n for n, part in enumerate(reversed(text.split(":"))))
+    if factor := _FACTORS.get(text[-1]):
+        return float(f"{parse_number(text[:-1]) * factor:.15g}")
     return float(text.replace(",", ""))
 
 
 def is_same_value(one: float, other: float) -> bool:
     """Whether they can be one value, printed with more or fewer digits."""
-    is_rounded = any(round(one, n) == other or round(other, n) == one for n in range(2, 10))
+    if abs(one - other) > 0.051:
+        return False
+    digits = range(1 if abs(one) >= 10 else 2, 10)
+    is_rounded = any(round(one, n) == other or round(other, n) == one for n in digits)
     return is_rounded or repr(one) == repr(other)

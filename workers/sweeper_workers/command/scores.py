@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import time
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sweeper_workers.command.misreadings import Setting, config_line
 from sweeper_workers.command.placeholders import fill
 from sweeper_workers.command.printed_metrics import Lines, MetricReader, Reading, names_with_numbers
 from sweeper_workers.command.resuming import Pause, StepNumbering
@@ -46,6 +48,13 @@ class _Series:
     """Whether the values are W&B's running summary of another metric, such as `loss.min`."""
     stored: list[float] = field(default_factory=list)
     """The printed values that were passed on with `trial.log`."""
+    summary: float | None = None
+    """What the script wrote to `wandb.summary` after it last logged the metric."""
+    ignores_output: bool = False
+    """Set when what is printed is in doubt, but the result comes from elsewhere."""
+    file: Path | None = None
+    old_file: tuple[int, ...] | None = None
+    """The state of `file` before the command started, if another trial may have written it."""
 
 
 class Scores:
@@ -56,19 +65,28 @@ class Scores:
         """Set when the trial is told to pause. Its readings are still reported until it stops."""
         self._last_report_time = time.monotonic()
         self._client = client
-        self._series = [_Series(metric, MetricReader(metric)) for metric in metrics]
         self._lines = Lines()
         self._tail = b""
         self._reported: set[int] = set()
         is_rerun = bool(metrics) and client.assignment.attempt > 1
+        self._series = [_Series(m, MetricReader(m, is_resumed=is_rerun)) for m in metrics]
         self._earlier: dict[int, float] = client.read("reports") if is_rerun else {}
         self._numbering = StepNumbering(client, self._earlier)
-        self._uses_wandb = self._opened_own_run = False
+        self._is_wandb_file = self._uses_wandb = False
+        self._first_opening: str | None = None
         self._summary: dict[str, float] = {}
-        self._warned: set[str] = set()
         self._first_read: list[tuple[str, Reading]] = []
         self._last_read: deque[tuple[str, Reading]] = deque(maxlen=_SHOWN_READINGS)
         self._n_read = 0
+
+    def prepare(self, placeholders: Mapping[str, Any], *, is_wandb_file: bool) -> None:
+        """Call this before the command starts, so that a file which it did not write is known."""
+        self._is_wandb_file = is_wandb_file
+        for series in self._series:
+            if series.metric.file:
+                series.file = Path(fill(series.metric.file, placeholders))
+                if not series.file.resolve().is_relative_to(self._client.files.resolve()):
+                    series.old_file = _state_of(series.file)
 
     def start_over(self) -> None:
         """The work of earlier attempts is gone, so what they reported cannot be the result."""
@@ -82,7 +100,6 @@ class Scores:
                 self._take_printed(series, series.reader.read(piece))
         for series in () if data else self._series:
             self._take_printed(series, series.reader.finish())
-        self.warn_of_misreadings(at_end=False)
 
     def take_entry(self, entry: Entry) -> None:
         """Take one of the script's calls to W&B. Raises `Pruned` if the trial is to stop."""
@@ -92,27 +109,22 @@ class Scores:
                 if (value := entry.values.get(series.metric.name)) is not None:
                     series.in_other_runs.setdefault(entry.run, []).append(value)
             return
-        self._opened_own_run = True
+        if self._first_opening is None:
+            self._first_opening = entry.opening
         self._summary |= entry.values
         if entry.values:
             self._client.log(entry.values, entry.step if entry.kind == "log" else None)
-        for series in self._series if entry.kind == "log" else ():
+        for series in self._series:
             name = series.metric.name
-            if (value := entry.values.get(name, entry.aggregates.get(name))) is not None:
-                series.is_aggregate = name not in entry.values
+            if entry.kind != "log":
+                series.summary = entry.values.get(name, series.summary)
+            elif (value := entry.values.get(name, entry.aggregates.get(name))) is not None:
+                series.is_aggregate, series.summary = name not in entry.values, None
                 count = sum(map(len, series.logged.values()))
                 series.logged[entry.opening] = series.logged.pop(entry.opening, [])
                 series.logged[entry.opening].append(value)
                 reading = Reading(value, count, "wandb.log", position=entry.position)
                 self._report(name, reading)
-
-    def warn_of_misreadings(self, *, at_end: bool) -> None:
-        for series in self._series:
-            if series.logged or (self._uses_wandb and not at_end):
-                continue  # The printed values are not, or may not be, the ones that count.
-            for key, text in series.reader.misreadings.warnings(at_end, self._warned).items():
-                self._warned.add(key)
-                self._client.warn(text, key)
 
     def explain(self) -> str:
         """Which lines were read as which values."""
@@ -124,20 +136,40 @@ class Scores:
             rows.insert(_SHOWN_READINGS, f"  ... and {skipped:,} more ...\n")
         return "".join(["\nSweeper read:\n", *rows]) if rows else ""
 
-    def results(self, placeholders: Mapping[str, Any]) -> list[float]:
+    def results(self) -> list[float]:
         """One for each metric. With none, the script's last report."""
         if not self._series:
             return [self._reports(None)[-1]]
         pairs = zip(self._series, self._client.assignment.directions, strict=True)
-        return [self._result(series, direction, placeholders) for series, direction in pairs]
+        return [self._result(series, direction) for series, direction in pairs]
 
     def _take_printed(self, series: _Series, readings: Sequence[Reading]) -> None:
         # Many scripts print what they log, which must not count twice.
-        for reading in () if self._uses_wandb else readings:
+        if self._uses_wandb or series.ignores_output or not readings:
+            return
+        self._check_output(series)
+        for reading in () if series.ignores_output else readings:
             step = self._report(series.metric.name, reading)
             if step is not None:
                 series.stored.append(reading.value)
                 self._client.log({series.metric.name: reading.value}, step)
+
+    def _check_output(self, series: _Series) -> None:
+        """Stop the sweep if the result would come from printed values that are in doubt."""
+        if not (doubt := series.reader.doubt(self._setting(series))):
+            return
+        is_logged = self._client.assignment.attempt == 1 and self._given_to_log(series)
+        if not series.file and not is_logged:
+            self._client.doubt(doubt)
+        series.ignores_output = True
+        text = f"{doubt}\n  The result is not read from these lines, and they no longer prune."
+        self._client.warn(text, key=f"ignored output: {series.metric.name}")
+
+    def _setting(self, series: _Series) -> Setting:
+        goal = self._client.assignment.directions[0] if self._is_wandb_file else None
+        return lambda metric: config_line(
+            [metric if each is series else each.metric for each in self._series], goal
+        )
 
     def _report(self, name: str, reading: Reading) -> int | None:
         """Report the value, and ask the pruner. Returns the step if that could not be done.
@@ -163,13 +195,19 @@ class Scores:
             self.pause = Pause(self._client.files, step_time)
         return None
 
-    def _result(self, series: _Series, direction: str, placeholders: Mapping[str, Any]) -> float:
+    def _result(self, series: _Series, direction: str) -> float:
         metric = series.metric
-        if series.reader.has_missed_its_step and not series.logged:
-            missed = f"the command never printed a value for `{metric.step}`, the metric's `step`"
-            self._client.warn(f"{missed}, so matches were counted instead")
-        if metric.file:
-            return _from_file(Path(fill(metric.file, placeholders)), metric.name)
+        if series.file:
+            if not (self._uses_wandb or series.ignores_output):
+                self._check_output(series)
+            if series.old_file and series.old_file == _state_of(series.file):
+                raise MetricNotFound(
+                    f"the command did not write the metric file {series.file}, which is left from"
+                    " an earlier run"
+                )
+            return _from_file(series.file, metric.name)
+        if series.summary is not None:
+            return series.summary
         values = self._from_wandb(series) or self._from_output(series) or self._reports(series)
         # Only the end of a running mean sums the training up, whatever `reduce` says.
         is_running = series.is_aggregate and not metric.name.endswith(f".{direction[:3]}")
@@ -183,18 +221,18 @@ class Scores:
 
     def _from_wandb(self, series: _Series) -> list[float]:
         name = series.metric.name
-        if len(series.logged) > 1:
-            self._client.warn(
-                f"the script opened the sweep's own W&B run several times and logged `{name}` in"
-                " each, so the result comes from the last; if the others are folds, log their"
-                " values under another name",
-                key=f"several openings: {name}",
+        # A script that goes back to its first run, after those of the folds, logs the result there.
+        if len(series.logged) > 1 and list(series.logged)[-1] != self._first_opening:
+            ends = ", ".join(f"{values[-1]:g}" for values in series.logged.values())
+            self._client.doubt(
+                f"the script logs `{name}` in {len(series.logged)} W&B runs that all have the"
+                f" sweep's id:\n  they end with {ends}\n"
+                "  Have the script give the result, such as their mean, after its last `wandb.log`:"
+                f"\n    wandb.summary[{name!r}] = result"
             )
         if series.logged:
             return list(series.logged.values())[-1]
-        if name in self._summary:
-            return [self._summary[name]]
-        if len(series.in_other_runs) == 1 and not self._opened_own_run:
+        if len(series.in_other_runs) == 1 and self._first_opening is None:
             self._client.warn(
                 f"the script logs `{name}` in a W&B run with an id of its own; that run gives the"
                 " result, but is never pruned"
@@ -206,13 +244,17 @@ class Scores:
         """The printed values, or else those that the script gave to `trial.log`."""
         if series.in_other_runs:
             return []  # What the folds printed is no more the result than what they logged.
-        reader = series.reader
-        if reader.values and reader.has_assigned:
-            return reader.values
+        if not series.ignores_output:
+            self._check_output(series)
+        printed = [] if series.ignores_output else series.reader.values
+        if printed and (series.reader.has_assigned or self._client.assignment.attempt > 1):
+            return printed
+        return self._given_to_log(series) or printed
+
+    def _given_to_log(self, series: _Series) -> list[float]:
+        """The values that the script itself gave to `trial.log`."""
         logged: list[float] = self._client.read("logged").get(series.metric.name, [])
         is_from_script = Counter(map(repr, logged)) - Counter(map(repr, series.stored))
-        if reader.values and (self._client.assignment.attempt > 1 or not is_from_script):
-            return reader.values
         return [value for value in logged if repr(value) in is_from_script]
 
     def _reports(self, series: _Series | None) -> list[float]:
@@ -227,10 +269,13 @@ class Scores:
             problem = "the command reported nothing, and no `metric` is set"
         elif self._uses_wandb:
             problem = f"the script never logged {series.metric.name} with wandb.log"
+            for logged in self._summary:
+                if logged.split() == series.metric.name.split():
+                    raise MetricNotFound(f"{problem}; it logged {logged!r}, with a stray space")
         else:
             name = series.metric.name
             sought = series.metric.pattern or f"{name}=NUMBER or {name}: NUMBER"
-            if advice := series.reader.misreadings.advice():
+            if advice := series.reader.misreadings.advice(self._setting(series)):
                 raise MetricNotFound(f"no value of {name} could be read; {advice}")
             problem = f"the command never printed {sought}"
         raise MetricNotFound(f"{problem}; {self._seen()}")
@@ -244,6 +289,14 @@ class Scores:
         if output:
             return f"its last line was {output.splitlines()[-1][:100]!r}"
         return "it printed nothing"
+
+
+def _state_of(path: Path) -> tuple[int, ...] | None:
+    """What changes when a file is written, even with the same content."""
+    with contextlib.suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return None
 
 
 def _from_file(path: Path, name: str) -> float:
