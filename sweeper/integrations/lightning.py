@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import optuna
 
-from sweeper.integrations import _pause_folder, _Reporter
+from sweeper.integrations._reporter import Reporter
 from sweeper_workers.trial.trial import current_trial
 
 __all__ = ["SweeperCallback"]
@@ -38,21 +38,23 @@ class SweeperCallback(*_callback_classes()):  # type: ignore[misc]
     """
 
     def __init__(self, metric: str) -> None:
-        self._reporter = _Reporter(metric)
-        self._saved = self._must_pause = False
+        self._reporter = Reporter(metric)
+        self._saved = self._must_pause = self._has_validated = False
         self._epoch: _EpochReplay | None = None
         self._is_first_epoch = True
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        fix = "call `seed_everything(trial.seed)`, or set no seed"
-        self._reporter.check_seed(sys.modules["torch"].initial_seed(), fix)
-        self._must_pause, self._is_first_epoch = False, True
-        if _pause_folder():
+        checkpoint = Path(trainer.ckpt_path).name if trainer.ckpt_path else None
+        fix = "Set no seed, or call: seed_everything(sweeper.current_trial().seed)"
+        self._reporter.begin(checkpoint, sys.modules["torch"].initial_seed(), fix)
+        self._must_pause, self._is_first_epoch, self._epoch = False, True, None
+        if self._reporter.pause_folder():
             # The other callbacks must have seen a validation before their state is saved.
             trainer.callbacks = [*(each for each in trainer.callbacks if each is not self), self]
             self._epoch = _EpochReplay(_random_state(trainer))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._reporter.count_from(_step(trainer))
         if trainer.ckpt_path and (file := _replay_file(trainer.ckpt_path, trainer)).exists():
             self._epoch = replay = pickle.loads(file.read_bytes())
             replay.restore(trainer)
@@ -62,8 +64,8 @@ class SweeperCallback(*_callback_classes()):  # type: ignore[misc]
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
-        once_an_epoch = trainer.val_check_batch == trainer.num_training_batches
-        self._judge(trainer, trainer.current_epoch if once_an_epoch else trainer.global_step)
+        self._has_validated = True
+        self._judge(trainer)
         # After the last batch, the pause waits for the epoch's end, where schedulers are updated.
         if self._must_pause and self._epoch and not (trainer.is_last_batch or trainer.should_stop):
             batches = trainer.fit_loop.epoch_loop.batch_progress.current.completed
@@ -75,7 +77,7 @@ class SweeperCallback(*_callback_classes()):  # type: ignore[misc]
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._is_first_epoch = False
         if not trainer.enable_validation:
-            self._judge(trainer, trainer.current_epoch)
+            self._judge(trainer)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
         """This comes before the file is written, and no hook comes right after."""
@@ -100,12 +102,13 @@ class SweeperCallback(*_callback_classes()):  # type: ignore[misc]
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         self._mark_checkpoint(trainer)
-        self._reporter.finish()
+        metrics = trainer.callback_metrics
+        self._reporter.finish(_step(trainer), metrics, has_evaluated=self._has_validated)
 
-    def _judge(self, trainer: Any, step: int) -> None:
+    def _judge(self, trainer: Any) -> None:
         if not current_trial():
             return
-        metrics = trainer.callback_metrics
+        metrics, step = trainer.callback_metrics, _step(trainer)
         self._reporter.log(metrics, step)
         # A metric may be logged on rank 0 only, so that rank decides for all.
         prune = trainer.is_global_zero and self._reporter.judge(metrics, step, alone=True)
@@ -115,14 +118,14 @@ class SweeperCallback(*_callback_classes()):  # type: ignore[misc]
             self._must_pause = True
 
     def _pause(self, trainer: Any) -> NoReturn:
-        trial, folder = current_trial(), _pause_folder()
-        assert trial and folder
+        folder = self._reporter.pause_folder()
+        assert folder
         path = folder / f"paused-{trainer.global_step}.ckpt"
         folder.mkdir(parents=True, exist_ok=True)
         _replay_file(path, trainer).write_bytes(pickle.dumps(self._epoch))
         trainer.save_checkpoint(path)
         if trainer.is_global_zero:
-            trial.mark_checkpoint(path)
+            self._reporter.mark_checkpoint(path)
             for older in folder.glob("paused-*"):
                 if not older.name.startswith(path.name):
                     trainer.strategy.remove_checkpoint(older)
@@ -131,8 +134,8 @@ class SweeperCallback(*_callback_classes()):  # type: ignore[misc]
 
     def _mark_checkpoint(self, trainer: Any) -> None:
         saved, self._saved = self._saved, False
-        if saved and (trial := current_trial()) and (paths := _checkpoints(trainer)):
-            trial.mark_checkpoint(max(paths, key=os.path.getmtime))
+        if saved and (paths := _checkpoints(trainer)):
+            self._reporter.mark_checkpoint(max(paths, key=os.path.getmtime))
 
 
 @dataclass
@@ -166,6 +169,13 @@ class _EpochReplay:
             fetcher.fetched -= self.batches  # Lightning adds them from its checkpoint.
         if self.at_pause:
             set_state(self.at_pause)
+
+
+def _step(trainer: Any) -> int:
+    """The epoch, unless validation runs within epochs."""
+    batches = trainer.num_training_batches
+    by_epoch = not trainer.enable_validation or trainer.val_check_batch == batches
+    return int(trainer.current_epoch if by_epoch else trainer.global_step)
 
 
 def _replay_file(checkpoint: str | Path, trainer: Any) -> Path:

@@ -9,7 +9,7 @@ import optuna
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, SaveStrategy
 
-from sweeper.integrations import _pause_folder, _Reporter
+from sweeper.integrations._reporter import Reporter
 from sweeper_workers.trial.trial import current_trial
 
 __all__ = ["SweeperCallback"]
@@ -23,31 +23,36 @@ class SweeperCallback(TrainerCallback):  # type: ignore[misc]
     """
 
     def __init__(self, metric: str) -> None:
-        self._reporter = _Reporter(metric)
-        self._training = False
+        self._reporter = Reporter(metric)
+        self._training = self._has_evaluated = False
         self._users_arguments: dict[str, Any] | None = None
         """During the saving for a pause, the arguments that were changed for it."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._training = True
-        self._reporter.check_seed(args.seed, "give TrainingArguments `seed=trial.seed`")
+        checkpoint = _checkpoint(args, state).name if state.global_step else None
+        fix = "Add to the TrainingArguments: seed=sweeper.current_trial().seed"
+        self._reporter.begin(checkpoint, args.seed, fix)
+        self._reporter.count_from(state.global_step)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._has_evaluated |= self._training
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         self._reporter.log(logs or {}, state.global_step)
         # Pruning on an evaluation after the training would save nothing, and lose the result.
         if self._training and self._reporter.judge(logs or {}, state.global_step):
-            if folder := _pause_folder():
+            if folder := self._reporter.pause_folder():
                 self._ask_for_checkpoint(args, control, folder)
             else:
                 self._stop(args, state)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # Training cannot go on as it was from weights alone.
-        if (trial := current_trial()) and not args.save_only_model:
+        if current_trial() and not args.save_only_model:
             _wait_for_ranks(args)  # Each rank writes a part.
-            folder = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
-            if folder.is_dir():
-                trial.mark_checkpoint(folder)
+            if (folder := _checkpoint(args, state)).is_dir():
+                self._reporter.mark_checkpoint(folder)
         if self._users_arguments is not None:
             _wait_for_ranks(args)
             self._stop(args, state)
@@ -59,7 +64,9 @@ class SweeperCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._training = False
         self._restore_arguments(args)
-        self._reporter.finish()
+        # A fit that is shorter than `logging_steps` evaluates, but logs no training loss.
+        has_evaluated = self._has_evaluated and self._reporter.metric != "loss"
+        self._reporter.finish(state.global_step, {}, has_evaluated=has_evaluated)
 
     def _ask_for_checkpoint(self, args: Any, control: Any, folder: Path) -> None:
         """The Trainer saves right after it has logged and evaluated, and then calls `on_save`."""
@@ -80,6 +87,10 @@ class SweeperCallback(TrainerCallback):  # type: ignore[misc]
     def _stop(self, args: Any, state: Any) -> NoReturn:
         self._restore_arguments(args)
         raise optuna.TrialPruned(f"pruned at step {state.global_step}")
+
+
+def _checkpoint(args: Any, state: Any) -> Path:
+    return Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
 
 
 def _wait_for_ranks(args: Any) -> None:

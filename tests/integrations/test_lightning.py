@@ -78,7 +78,7 @@ def test_the_callback_reports_logs_and_resumes_and_optunas_own_prunes(project):
     assert resumed.intermediate_values == {0: 0, 1: 0, 2: 0}
     lines = (project.path / "sweeps/demo/trials/0000/metrics.jsonl").read_text().splitlines()
     assert any(json.loads(line)["metrics"].get("other") == 7 for line in lines)
-    assert project.last.stderr.count("seeded with 42, not with the trial's seed") == 1
+    assert "seeded with" not in project.last.stderr  # Nothing is confirmed, so any seed will do.
 
 
 def test_the_callback_prunes_every_rank_on_the_value_of_rank_0(project):
@@ -120,7 +120,7 @@ PAUSING = """
     import lightning, optuna, torch
     from torch.utils.data import DataLoader
     from sweeper.integrations.lightning import SweeperCallback
-    from sweeper_workers.trial.client import current_client
+    from sweeper_workers.trial.client import current_client, rank
 
     class Net(lightning.LightningModule):
         def __init__(self, plateau):
@@ -151,6 +151,12 @@ PAUSING = """
         held_out = DataLoader(rows, batch_size=12)
         trainer.fit(model, DataLoader(rows, 2, shuffle=True), held_out, ckpt_path=checkpoint)
         return trainer.validate(model, held_out)[0]["val_loss"]
+
+    def train(trial, *arguments, fit=train, **options):
+        try:
+            return fit(trial, *arguments, **options)
+        finally:  # Each fit stands for an attempt of its own.
+            trial._checkpoints.fit_record(1, rank() or 0).unlink()
 
     def objective(trial, devices):
         client, found = current_client(), []
@@ -186,4 +192,3 @@ def test_a_paused_module_ends_with_the_loss_of_an_uninterrupted_one(project, ran
     (trial,) = sweeper.load_study("sweeps/demo").trials
     assert trial.user_attrs["found"] == [by_epoch, within_epochs, by_epoch]
     assert len(list(project.path.glob("sweeps/demo/trials/0000/checkpoints/*.ckpt"))) <= 1
-    assert "seeded with" not in project.last.stderr

@@ -26,10 +26,29 @@ class Checkpoints:
     @property
     def last(self) -> Path | None:
         try:
-            path = self._folder.parent / os.fsdecode(self._pointer.read_bytes())
+            name, _, written = self._pointer.read_bytes().partition(b"\0")
+            path = self._folder.parent / os.fsdecode(name)
+            is_unchanged = not written or written == _time_written(path)
         except FileNotFoundError:
             return None
-        return path if path.exists() else None
+        return path if is_unchanged and path.exists() else None
+
+    @property
+    def last_is_marked(self) -> bool:
+        """Whether `last` is a framework's checkpoint, and not one that `write` made."""
+        return self.last not in (None, *self._all())
+
+    def fit_record(self, attempt: int, rank: int) -> Path:
+        """The file that a framework's callback keeps from the start of an attempt's first fit.
+
+        It is on disk because a framework may run each fit in processes that it spawns.
+        """
+        return self._folder / f"fits-{attempt}-{rank}.json"
+
+    def forget_marked(self) -> None:
+        if self.last_is_marked:
+            self._pointer.unlink()
+            files.sync(self._folder)
 
     @contextlib.contextmanager
     def write(self) -> Iterator[Path]:
@@ -61,11 +80,13 @@ class Checkpoints:
         for written in (*(path.rglob("*") if path.is_dir() else ()), path, path.parent):
             if written.is_file() or written.is_dir():
                 files.sync(written)
-        with contextlib.suppress(ValueError):
-            path = path.relative_to(self._folder.parent)  # The study folder may be moved.
+        if path.is_relative_to(self._folder.parent):  # The study folder may be moved.
+            entry = os.fsencode(path.relative_to(self._folder.parent))
+        else:  # Another trial may write to the same path before this trial goes on.
+            entry = os.fsencode(path) + b"\0" + _time_written(path)
         self._folder.mkdir(parents=True, exist_ok=True)
         partial = self._pointer.with_suffix(f".{len(self._being_written)}.partial")
-        partial.write_bytes(os.fsencode(path))
+        partial.write_bytes(entry)
         files.sync(partial)
         partial.replace(self._pointer)
         files.sync(self._folder)
@@ -73,3 +94,8 @@ class Checkpoints:
     def _all(self) -> list[Path]:
         found = self._folder.glob(f"{_PREFIX}*")
         return [path for path in found if path.name.removeprefix(_PREFIX).isdigit()]
+
+
+def _time_written(path: Path) -> bytes:
+    parts = (path, *(path.rglob("*") if path.is_dir() else ()))
+    return b"%d" % max(part.lstat().st_mtime_ns for part in parts)

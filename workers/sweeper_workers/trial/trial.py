@@ -132,8 +132,13 @@ class Trial(optuna.Trial):
 
     @property
     def last_checkpoint(self) -> Path | None:
-        """The newest whole checkpoint of this trial, from this attempt or an earlier one."""
-        return self._checkpoints.last
+        """The newest whole checkpoint of this trial, from this attempt or an earlier one.
+
+        A framework's checkpoint is given only until a fit with a `SweeperCallback` has begun. A
+        later fit, such as the next fold, would otherwise go on from the first fit's weights.
+        """
+        has_fitted = self._checkpoints.fit_record(self.attempt, rank() or 0).exists()
+        return None if has_fitted and self._checkpoints.last_is_marked else self._checkpoints.last
 
     @property
     def dir(self) -> Path:
