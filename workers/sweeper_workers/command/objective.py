@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper_workers.command import script
+from sweeper_workers.command.hydra_refusal import explain_refusal
 from sweeper_workers.command.placeholders import expand, names_used
 from sweeper_workers.command.resuming import Pause
 from sweeper_workers.command.scores import Pruned, Scores
@@ -20,6 +21,7 @@ from sweeper_workers.trial import plain
 from sweeper_workers.trial.client import Client, rank
 
 _POLL_INTERVAL = 0.05
+_OUTPUT_KEPT = 2**14
 
 
 class CommandRun:
@@ -34,6 +36,7 @@ class CommandRun:
         self._scores = Scores(() if self._rank else command.metrics, client)
         self._agent: WandbAgent | None = None
         self._next_poll = 0.0
+        self._last_output = b""
 
     def run(self) -> tuple[float, ...] | None:
         command, assignment = self._command, self._client.assignment
@@ -49,6 +52,8 @@ class CommandRun:
         if command.wandb or command.metrics:
             self._adapt_libraries()
         if status := self._execute(self._arguments(values)):
+            if refusal := explain_refusal(self._last_output.decode(errors="replace")):
+                self._client.doubt(refusal)
             processes.exit_like(status)
         if self._rank:
             return None
@@ -164,6 +169,7 @@ class CommandRun:
     def _take(self, data: bytes) -> None:
         self._take_entries()
         if data:
+            self._last_output = (self._last_output + data)[-_OUTPUT_KEPT:]
             self._scores.take_output(data)
 
     def _take_entries(self) -> None:

@@ -21,6 +21,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 from optuna import TrialPruned
 
+from sweeper_workers.command.hydra_refusal import explain_refusal
 from sweeper_workers.command.placeholders import hydra_value
 from sweeper_workers.command.script import run_as_main
 from sweeper_workers.protocol.job import HYDRA_CONFIG, Reference
@@ -62,6 +63,8 @@ def run_application(
             raise
     except Exception as error:
         if not _job_end and isinstance(error, CompactHydraException):
+            if refusal := explain_refusal(str(error)):
+                client.doubt(refusal)
             # The config could not be composed. The message says why, and Hydra's frames do not.
             cause = error.__cause__ and error.__cause__.with_traceback(None)
             raise error.with_traceback(None) from cause
