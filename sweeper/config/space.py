@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from graphlib import CycleError, TopologicalSorter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 from optuna.distributions import (
     BaseDistribution,
@@ -26,6 +26,8 @@ from optuna.distributions import (
 
 from sweeper.config import readers
 from sweeper.config.readers import Invalid, Mistake, Mistakes, shown, suggestion
+
+_MOST_POINTS_OF_A_CASE = 100_000
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class Dimension(ABC):
     @property
     @abstractmethod
     def distribution(self) -> BaseDistribution: ...
+
+    def given(self, drawn: Mapping[str, Any]) -> Dimension:
+        """The dimension as it is for a trial whose parents have drawn this."""
+        return self
 
     def value_of(self, drawn: Any) -> Any:
         """The real value for what the sampler drew."""
@@ -182,6 +188,84 @@ class _Steps(Sequence[float]):
         return float(self._low + self._indices[index] * self._step)
 
 
+@dataclass(frozen=True)
+class Cases(Dimension):
+    """A parameter whose range depends on a parent, as when Hydra's options each bring their own.
+
+    Optuna allows a name only one kind of distribution. So the sampler draws a place from 0 to 1,
+    and the range of the case that holds gives the real value. `given` chooses that case.
+    """
+
+    parent: str
+    cases: tuple[Dimension, ...]
+    """The `when` of each has the parent's values for which it holds."""
+    chosen: Dimension | None = None
+    is_derived = True
+
+    @property
+    def distribution(self) -> FloatDistribution:
+        return FloatDistribution(0, 1)
+
+    def given(self, drawn: Mapping[str, Any]) -> Dimension:
+        for case in self.cases:
+            if self.parent in drawn and drawn[self.parent] in case.when[self.parent]:
+                return replace(self, chosen=case)
+        return self
+
+    def value_of(self, drawn: float) -> Any:
+        if not _is_scaled(case := self._case):
+            points = case.points() or ()
+            return points[min(int(drawn * len(points)), len(points) - 1)]
+        low, high = _scaled(case, case.low), _scaled(case, case.high)
+        value = low + drawn * (high - low)
+        # Rounding lets a value that the user gave come back exactly.
+        value = float(f"{math.exp(value) if case.log else value:.12g}")
+        return min(max(round(value) if isinstance(case, Integers) else value, case.low), case.high)
+
+    def read(self, value: Any) -> float:
+        return _place_in(self._case, self._case.read(value))
+
+    def points(self) -> Sequence[float] | None:
+        places: list[float] = []
+        for case in [self.chosen] if self.chosen else self.cases:
+            points = case.points()
+            if points is None or len(points) > _MOST_POINTS_OF_A_CASE:
+                return None
+            places += [_place_in(case, point) for point in points]
+        return places
+
+    @property
+    def _case(self) -> Dimension:
+        if not self.chosen:
+            values = " or ".join(map(shown, self.when[self.parent]))
+            raise Invalid(f"its range depends on `{self.parent}`; set that too, to {values}")
+        return self.chosen
+
+    def _plain_values(self) -> dict[str, Any]:
+        return {"by": self.parent, "cases": [case.to_plain() for case in self.cases]}
+
+
+def _place_in(case: Dimension, value: Any) -> float:
+    if _is_scaled(case):
+        low, high = _scaled(case, case.low), _scaled(case, case.high)
+        return (_scaled(case, value) - low) / (high - low or 1)
+    points = case.points() or ()
+    if isinstance(case, Floats) and case.step:
+        return (round(float(value - case.low) / case.step) + 0.5) / len(points)
+    return (points.index(value) + 0.5) / len(points)
+
+
+def _is_scaled(dimension: Dimension) -> TypeGuard[Integers | Floats]:
+    """Whether it is drawn along a scale, and not as one of equally likely points."""
+    if isinstance(dimension, Floats):
+        return not dimension.step
+    return isinstance(dimension, Integers) and dimension.log
+
+
+def _scaled(bounds: Integers | Floats, value: float) -> float:
+    return math.log(value) if bounds.log else value
+
+
 def _plain_range(bounds: Integers | Floats, kind: str, step: float | None) -> dict[str, Any]:
     plain = {"low": bounds.low, "high": bounds.high, "type": kind}
     return plain | ({"log": True} if bounds.log else {}) | ({"step": step} if step else {})
@@ -226,9 +310,20 @@ def _read_mapping(value: Mapping[Any, Any]) -> Dimension:
     with mistakes.under("when"):
         when = {} if value.get("when") is None else readers.mapping(_read_allowed)(value["when"])
     with mistakes.under():
+        if "cases" in value:
+            return _read_cases(value, when)
         dimension = _read_listed(value) if "choices" in value else _read_range(value)
     mistakes.raise_if_any()
     return replace(dimension, when=when)
+
+
+def _read_cases(value: Mapping[Any, Any], when: Mapping[str, tuple[Any, ...]]) -> Dimension:
+    """The form that the Hydra plugin writes, and in which a study stores it."""
+    parent, cases = str(value.get("by")), readers.several(read_dimension)(value["cases"])
+    if not cases or any([*case.when] != [parent] or isinstance(case, Cases) for case in cases):
+        raise Invalid("each of `cases` needs a `when` on the one parameter that `by` names")
+    allowed = tuple(each for case in cases for each in case.when[parent])
+    return Cases(parent, cases, when={**when, parent: allowed})
 
 
 def _read_allowed(value: Any) -> tuple[Any, ...]:
@@ -332,6 +427,8 @@ def link_conditions(space: Space) -> dict[str, Dimension]:
 def _values_of_parent(space: Space, name: str, values: Sequence[Any]) -> tuple[Any, ...]:
     if (parent := space.get(name)) is None:
         raise Invalid(f"is not in `space`; {suggestion(name, space)}")
+    if isinstance(parent, Cases):
+        raise Invalid(f"has a range that depends on `{parent.parent}`; name that one here instead")
     if parent.points() is None:
         raise Invalid("is continuous, so it never takes one given value; add `step` to it")
     return tuple(parent.value_of(parent.read(value)) for value in values)
@@ -391,6 +488,11 @@ def draw_params(space: Space, draw: Callable[[str], Any]) -> dict[str, Any]:
     return drawn
 
 
+def real_values(space: Space, drawn: Mapping[str, Any]) -> dict[str, Any]:
+    """What a trial gets for these draws. A name that the space lacks keeps its value."""
+    return {n: space[n].given(drawn).value_of(v) if n in space else v for n, v in drawn.items()}
+
+
 def read_params(space: Space, params: Mapping[str, Any]) -> dict[str, Any]:
     """Parameters that the user chose, as the sampler would draw them. Raises `Invalid`.
 
@@ -401,7 +503,7 @@ def read_params(space: Space, params: Mapping[str, Any]) -> dict[str, Any]:
     declared = [name for name in params if name in space]
     for name in declared:
         with mistakes.under(name):
-            read[name] = space[name].read(params[name])
+            read[name] = space[name].given(params).read(params[name])
     mistakes.raise_if_any()
     needs = requirements(space)
     for name in declared:
@@ -428,7 +530,7 @@ def grid_points(space: Space) -> Iterator[dict[str, Any]]:
         if index == len(names):
             yield point
         elif _exists(space, name := names[index], point):
-            for value in space[name].points() or ():
+            for value in space[name].given(point).points() or ():
                 yield from extend(point | {name: value}, index + 1)
         else:
             yield from extend(point, index + 1)
@@ -445,7 +547,7 @@ def grid_size(space: Space) -> int:
         parents = {parent for name in names for parent in space[name].when}
         live = [name for name in names if _exists(space, name, drawn)]
         if (name := next((name for name in live if name in parents), None)) is None:
-            return math.prod(len(space[name].points() or ()) for name in live)
+            return math.prod(len(space[name].given(drawn).points() or ()) for name in live)
         dimension, rest = space[name], [other for other in names if other != name]
         named: list[Any] = []
         for value in (value for other in rest for value in space[other].when.get(name, ())):
