@@ -13,6 +13,7 @@ pytest.importorskip("hydra")
 from omegaconf import OmegaConf
 
 from sweeper.cli import hydra_sweeper
+from sweeper.config.space import grid_points, grid_size, read_dimension, real_values
 from tests.project import wait_until
 
 APPLICATION = """
@@ -165,11 +166,8 @@ def test_each_way_to_end_concerns_only_its_own_trial(project):
     points = [
         *({"act": act} for act in ("wait", "crash", "raise", "forget", "suggest")),
         {"act": "steps", "lr": 9},
-        {"model": "huge"},
-        {"model.depth": 3},
     ]
     enqueue = [{"act": "train", "lr": 1, "model": "large", "model.depth": 2} | p for p in points]
-    enqueue[-1]["model"] = "small"
     search = {
         "name": "demo",
         "n_trials": len(points),
@@ -181,27 +179,87 @@ def test_each_way_to_end_concerns_only_its_own_trial(project):
         "params": {
             "act": "train,wait,crash,raise,forget,suggest,steps",
             "lr": [1, 9],
-            "model": "small,large,huge",
-            "model.depth": "2,3",
+            "model": "small,large",
+            "model.depth": {"choices": [2, 3], "when": {"model": "large"}},
         },
     }
     text = json.dumps({"hydra": {"sweeper": search}})
     project.write("conf/search/all.yaml", f"# @package _global_\n{text}")
     sweep = project.background("train.py", *MULTIRUN, "search=all")
     # One slot does all the other trials while the first still runs.
-    wait_until(lambda: "[7/8]" in sweep.output() or sweep.poll() is not None, timeout=200)
+    wait_until(lambda: "[5/6]" in sweep.output() or sweep.poll() is not None, timeout=200)
     project.write("go", "")
     assert sweep.wait() == 0, sweep.output()
     trials = project.trials()
-    outcomes = "complete crash error error complete pruned error error"
+    outcomes = "complete crash error error complete pruned"
     assert [trial["outcome"] for trial in trials] == outcomes.split()
     assert "SIGSEGV (segmentation fault), at train.py:17" in trials[1]["reason"]
     assert trials[2]["reason"] == "ValueError: bad luck, at train.py:19"
     assert "hydra/_internal" not in project.log(2)
     assert "returned None" in trials[3]["reason"]
     assert "Error" not in project.log(5)
-    assert "Could not find 'model/huge'" in trials[6]["reason"]
-    assert "Could not override 'model.depth'" in trials[7]["reason"]
+
+
+def bring(project, option, params, config="width: 1", group="model", **sweeper):
+    """Writes an option of a config group that has `hydra.sweeper.params` of its own."""
+    hydra = json.dumps({"sweeper": {"params": params, **sweeper}})
+    text = f"# @package _global_\n{group}: {{{config}}}\nhydra: {hydra}"
+    project.write(f"conf/{group}/{option}.yaml", text)
+
+
+@pytest.mark.slow
+def test_each_option_of_a_swept_group_is_tried_with_what_it_brings(project):
+    write_application(project)
+    bring(project, "small", {"lr": "tag(log, interval(0.001, 0.01))", "note": "tiny"})
+    bring(project, "large", {"lr": "3,4", "model.depth": "5,6"}, "width: 10, depth: 2")
+    settings = keys(name="demo", n_trials=12, seed=0, defaults="{model: small, lr: 0.002}")
+    project.python("train.py", *MULTIRUN, "model=small,large", *settings)
+    project.sweep("resume", "sweeps/demo", "--n-trials", 14)
+    trials = project.trials()
+    assert trials[0]["values"] == [0.002]
+    assert {trial["params"]["model"] for trial in trials} == {"small", "large"}
+    for trial in trials:
+        params, seen = trial["params"], seen_by(project, trial)
+        assert params["lr"] == seen["lr"]
+        if params["model"] == "small":
+            assert 0.001 <= seen["lr"] <= 0.01
+            assert (seen["note"], seen["model"]) == ("tiny", {"width": 1})
+        else:
+            assert (seen["lr"] in (3, 4), seen["note"]) == (True, "none")
+            assert seen["model"]["depth"] in (5, 6)
+    (results,) = project.path.glob("multirun/*/*/optimization_results.yaml")
+    assert 0.001 <= OmegaConf.load(results).best_params.lr <= 0.01
+
+
+@pytest.mark.slow
+def test_a_misspelt_override_stops_a_command_once_and_the_mended_study_goes_on(project):
+    write_application(project)
+    source = """
+        import hydra
+
+        @hydra.main(version_base="1.3", config_path="conf", config_name="config")
+        def main(cfg):
+            print("loss", cfg.lr)
+
+        main()
+    """
+    project.write("train.py", source)
+    settings = {"command": "python train.py {overrides}", "metric": "loss", "sampler": "grid"}
+    (trial,) = project.run(status=2, space={"lrr": [2, 3]}, **settings)
+    assert trial["outcome"] == "doubted"
+    assert "Could not override 'lrr'" in project.last.stderr
+    _, *mended = project.run(space={"lr": [2, 3]}, **settings)
+    assert sorted(trial["values"] for trial in mended) == [[2], [3]]
+
+
+@pytest.mark.slow
+def test_a_key_that_has_left_the_config_stops_a_resumed_sweep(project):
+    write_application(project)
+    project.python("train.py", *MULTIRUN, "model.width=2,3", *keys(name="demo", n_trials=1))
+    project.write("conf/model/small.yaml", "size: 1")
+    stopped = project.sweep("resume", "sweeps/demo", "--n-trials", 4, status=2)
+    assert "Could not override 'model.width'" in stopped.stderr
+    assert [trial["outcome"] for trial in project.trials()] == ["complete", "doubted"]
 
 
 @pytest.mark.slow
@@ -333,7 +391,8 @@ def shared_arguments(settings):
     return [part for part in settings.objective_args["arguments"] if not part.startswith("hydra/")]
 
 
-def test_hydras_sweeps_become_dimensions(start):
+def test_hydras_sweeps_become_dimensions(start, project):
+    project.write("conf/config.yaml", "{defaults: [_self_, {model: small}], a, b, c, d, e, f}")
     settings = start(
         *("a=interval(0, 1)", "b=int(interval(1, 8))", "c=tag(log, int(interval(1, 8)))"),
         *("d=range(10, 0, -3)", "e=range(0, 0.35, 0.1)", "f=shuffle(1, 2, 3, 4, 5, 6)"),
@@ -422,6 +481,45 @@ def test_a_condition_follows_what_the_command_line_does_to_its_parameters(start)
     assert "when" in space["note"]
     depth = space_of(start("model.depth=3,4", search=search))["model.depth"]
     assert (depth["choices"], list(depth["when"])) == ([3, 4], ["model"])
+
+
+def test_a_grid_has_the_points_that_each_option_brings(start, project):
+    bring(project, "small", {"lr": "1,2"})
+    bring(project, "large", {"lr": "range(0.1, 0.35, 0.1)", "+head": "one,two"})
+    bring(project, "one", {}, group="head")
+    bring(project, "two", {"note": "a,b"}, group="head")
+    settings = start("model=small,large", *keys(sampler="grid"))
+    space = settings.space
+    found = [real_values(space, each) for each in grid_points(space)]
+    heads = [{"+head": "one"}, *({"+head": "two", "note": note} for note in "ab")]
+    expected = [{"model": "small", "lr": lr} for lr in (1, 2)]
+    expected += [{"model": "large", "lr": lr} | head for lr in (0.1, 0.2, 0.3) for head in heads]
+    assert len(found) == len(expected) == grid_size(space)
+    assert all(point in found for point in expected)
+    assert {name: read_dimension(each) for name, each in space_of(settings).items()} == space
+
+
+def test_what_options_bring_is_refused_where_it_cannot_hold(start, project):
+    bring(project, "large", {"lr": "1,2"}, n_trials=5)
+    assert "n_trials: changes with model=large" in start("model=small,large")
+    bring(project, "one", {}, group="head")
+    bring(project, "two", {"lr": "3,4"}, group="head")
+    both = start("model=small,large", "+head=one,two", *keys(n_trials=5))
+    assert "params.lr: its range depends on" in both
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["lrr=1,2"], "Could not override 'lrr'"),
+        (["hydra.sweeper.params.lrr=1"], "Could not override 'lrr'"),
+        (["model=small,lrage"], "Could not find 'model/lrage'"),
+        (["model=large,small", "model.depth=1,2"], "when: {GROUP: OPTION}"),
+        (["+lr=1,2"], "Remove the `+`"),
+    ],
+)
+def test_an_override_that_hydra_refuses_stops_the_sweep_at_its_start(start, arguments, complaint):
+    assert complaint in start(*arguments)
 
 
 def test_every_setting_is_a_key_with_no_plus(start):
