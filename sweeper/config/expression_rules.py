@@ -20,7 +20,7 @@ from sweeper.config.expressions import (
 )
 from sweeper.config.readers import Invalid, KeyPath, Mistakes, closest
 from sweeper.config.settings import Settings
-from sweeper.config.space import Space, draw_params, requirements
+from sweeper.config.space import Space, draw_params, real_values, requirements
 
 OF_THE_TRIAL = {"trial_dir": "trial", "trial_number": 1, "seed": 1}
 """The names that every expression may use, each with a value that stands in for a trial's."""
@@ -74,7 +74,7 @@ def _random_params(space: Space, needed: Collection[str]) -> Iterator[dict[str, 
         drawn = draw_params(
             part, lambda name: sampler.sample_independent(None, None, name, distributions[name])
         )
-        yield {name: part[name].value_of(value) for name, value in drawn.items()}
+        yield real_values(part, drawn)
 
 
 def _check_require(settings: Settings, space: Space, mistakes: Mistakes) -> None:

@@ -59,7 +59,14 @@ from sweeper.config.readers import (
     word,
 )
 from sweeper.config.secrets import HIDDEN, hide_password
-from sweeper.config.space import Choices, Dimension, optional_names, read_choices, read_params
+from sweeper.config.space import (
+    Choices,
+    Dimension,
+    optional_names,
+    read_choices,
+    read_params,
+    real_values,
+)
 from sweeper.config.wandb_parameters import Weighted, read_any_dimension
 from sweeper.frozen import Frozen
 from sweeper_workers.command.config_file import FORMATS
@@ -536,7 +543,7 @@ class Settings(Frozen):
     def read_params(self, params: Mapping[str, Any]) -> dict[str, Any]:
         """Parameters that the user chose, as the sampler would draw them. Raises `Invalid`."""
         drawn = read_params(self.space, params)
-        if unmet := self.requirements.first_unmet(self.real_values(drawn)):
+        if unmet := self.requirements.first_unmet(real_values(self.space, drawn)):
             raise Invalid(f"breaks `{unmet.text}` of `require`; change one of the two")
         return drawn
 
@@ -658,9 +665,9 @@ class Settings(Frozen):
         """
         values = self._by_key() | {
             "direction": self.direction[0] if len(self.direction) == 1 else self.direction,
-            "enqueue": [self.real_values(params) for params in self.enqueue],
+            "enqueue": [real_values(self.space, params) for params in self.enqueue],
             "confirm": self.confirm and self.confirm._asdict(),
-            "defaults": self.real_values(self.defaults),
+            "defaults": real_values(self.space, self.defaults),
             "env": dict.fromkeys(self.env, HIDDEN),
             "metric": [metric.model_dump(exclude_defaults=True) for metric in self.metric],
             "track": [tracker.model_dump(exclude_defaults=True) for tracker in self.track],
@@ -672,11 +679,6 @@ class Settings(Frozen):
         else:
             del values["wandb"]
         return {key: plain(value) for key, value in values.items()}
-
-    def real_values(self, drawn: dict[str, Any]) -> dict[str, Any]:
-        """What a trial gets for these draws."""
-        declared = self.space.keys() & drawn.keys()
-        return drawn | {name: self.space[name].value_of(drawn[name]) for name in declared}
 
     def _by_key(self) -> dict[str, Any]:
         return {key: value for key, value in self if key not in ("given", "remarks")}

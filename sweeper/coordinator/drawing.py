@@ -51,7 +51,8 @@ class Drawing:
             with self.sampling.held_back() as held:
                 if isinstance(drawn := self._draw_once(trial, space), Verdict):
                     return drawn
-                values = kept | {n: space[n].value_of(v) for n, v in drawn.items() if n not in kept}
+                new = (name for name in drawn if name not in kept)
+                values = kept | {n: space[n].given(drawn).value_of(drawn[n]) for n in new}
                 if not (unmet := settings.requirements.first_unmet(values) if is_new else None):
                     break
                 if count == most or drawn.keys() <= fixed.keys():

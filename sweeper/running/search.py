@@ -8,6 +8,7 @@ from typing import Any
 
 from optuna.pruners import NopPruner
 
+from sweeper.config.space import real_values
 from sweeper.coordinator.trial_store import TrialStore
 from sweeper.scheduler.checks.direction import DirectionCheck
 from sweeper.scheduler.checks.unread_parameters import SameRuns, UnreadParameters
@@ -53,7 +54,9 @@ def prepare_sampler(opened: OpenStudy, *, is_users_study: bool) -> list[dict[str
             "the study's own pruner is not used, as `budget` stops trials itself"
         )
     required = settings.requirements
-    return [each for each in warm.first if not required.first_unmet(settings.real_values(each))]
+    return [
+        each for each in warm.first if not required.first_unmet(real_values(settings.space, each))
+    ]
 
 
 def make_search(

@@ -120,7 +120,8 @@ def _as_stored(
     """What to fix so that the trial gets the model's parameters from the present space."""
     fixed = dict(drawn)
     for name in (drawn.keys() & settings.space.keys()) - request.params.keys():
-        dimension, value = settings.space[name], model.params[name]
+        dimension = settings.space[name].given({**model.params, **request.params})
+        value = model.params[name]
         try:
             drawn_now = dimension.read(value)
         except Invalid:
@@ -171,7 +172,7 @@ def _read(
     read = dict(params)
     for name in params.keys() & settings.space.keys():
         try:
-            read[name] = settings.space[name].read(params[name])
+            read[name] = settings.space[name].given({**stored, **params}).read(params[name])
         except Invalid as invalid:
             fix = f"to go beyond that, also set `space.{name}`"
             raise ConfigError(f"{name}: {invalid.mistakes[0].message}; {fix}") from None

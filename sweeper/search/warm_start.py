@@ -99,7 +99,7 @@ def _as_drawn(space: Space, params: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in params.items():
         with suppress(Invalid):
             is_derived = name in space and space[name].is_derived
-            drawn[name] = space[name].read(value) if is_derived else value
+            drawn[name] = space[name].given(params).read(value) if is_derived else value
     return drawn
 
 

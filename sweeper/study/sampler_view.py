@@ -157,8 +157,9 @@ class TrialsView:
             return {}  # Its real values have not been worked out yet.
         values, misread = real_params(trial), {}
         for name in trial.params.keys() & self.declared.keys():
-            with suppress(ValueError):  # A number from an earlier range may be no quantile.
-                if repr(self.declared[name].value_of(trial.params[name])) == repr(values[name]):
+            dimension = self.declared[name].given(values)
+            with suppress(ValueError, Invalid):  # The number may be from an earlier kind of range.
+                if repr(dimension.value_of(trial.params[name])) == repr(values[name]):
                     continue
             misread[name] = values[name]
         return misread
@@ -181,7 +182,7 @@ class TrialsView:
             try:
                 value = stand_in(trial.params[name])
                 if name in misread:
-                    value = self.declared[name].read(misread[name])
+                    value = self.declared[name].given(trial.params).read(misread[name])
                 fits = distribution._contains(distribution.to_internal_repr(value))
             except Invalid:
                 return _hidden(shown)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sweeper.config.settings import Settings
-from sweeper.config.space import Choices, Space, grid_point_of, grid_points, grid_size
+from sweeper.config.space import Choices, Space, grid_point_of, grid_points, grid_size, real_values
 from sweeper.scheduler import messages as m
 from sweeper.scheduler import policy as p
 from sweeper.scheduler.specs import SEARCH, TrialSpec
@@ -63,7 +63,7 @@ class GridPoints(p.Policy):
     def _all_points(self) -> Iterator[Mapping[str, Any]]:
         settings = self._settings
         return itertools.filterfalse(
-            lambda point: settings.requirements.first_unmet(settings.real_values(dict(point))),
+            lambda point: settings.requirements.first_unmet(real_values(settings.space, point)),
             self._listed or grid_points(self._space),
         )
 
