@@ -7,9 +7,9 @@ import os as _os
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
+    from sweeper.access.reading import load_metrics, load_study
     from sweeper.api import Sweeper
     from sweeper.errors import ConfigError, SweeperError, SweepFailed
-    from sweeper.study.reading import load_metrics, load_study
     from sweeper_workers.trial.trial import Trial
 
 __all__ = [
@@ -29,8 +29,8 @@ _HOMES = {
     "Sweeper": "sweeper.api",
     "SweeperError": "sweeper.errors",
     "Trial": "sweeper_workers.trial.trial",
-    "load_metrics": "sweeper.study.reading",
-    "load_study": "sweeper.study.reading",
+    "load_metrics": "sweeper.access.reading",
+    "load_study": "sweeper.access.reading",
 }
 
 

@@ -13,6 +13,9 @@ from typing import Any
 
 import optuna
 
+from sweeper.access.opening import OpenStudy
+from sweeper.access.reading import read_study
+from sweeper.access.snapshot import StudySnapshot
 from sweeper.config.algorithms import ends_by_itself
 from sweeper.config.loading import load_config, settings_from
 from sweeper.config.settings import KEYS, Settings, Trait, keys_that
@@ -23,9 +26,6 @@ from sweeper.running.confirm import ConfirmRequest, confirm_ended_study
 from sweeper.running.program import Program
 from sweeper.running.sweep import Options, run_sweep
 from sweeper.study.manifest import Origin
-from sweeper.study.opening import OpenStudy
-from sweeper.study.reading import read_study
-from sweeper.study.snapshot import StudySnapshot
 from sweeper.study.study_dirs import named_folder
 from sweeper.views.console import in_notebook
 from sweeper.views.summary import print_confirmation

@@ -103,7 +103,7 @@ class Project:
 
     def status(self, study="sweeps/demo"):
         """What `sweep status --json` prints, without the cost of a new interpreter."""
-        from sweeper.study.reading import read_study
+        from sweeper.access.reading import read_study
         from sweeper.views.status import status_json
 
         return status_json(read_study(self.path / study))

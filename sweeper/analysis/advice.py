@@ -8,11 +8,11 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution, FloatDistribution, IntDistribution
 
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.results import leaders_of
 from sweeper.config.readers import show_size
 from sweeper.formatting import counted, one_line, show_value
 from sweeper.study.record import Outcome
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 
 _Range = FloatDistribution | IntDistribution
 _ENOUGH_TRIALS = 5

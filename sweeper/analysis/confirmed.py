@@ -14,17 +14,17 @@ from typing import Any
 
 import optuna
 
+from sweeper.access.reading import read_study
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.comparison import MOST_MORE_SEEDS, Estimate
 from sweeper.analysis.confirmation import Candidate, Confirmation, ConfirmationPlan, Run, Standings
 from sweeper.analysis.results import jsonable, ranked_trials
 from sweeper.config.script_values import seeds_among
 from sweeper.errors import SweeperError
 from sweeper.formatting import counted, one_line, printable, show_value
-from sweeper.study import internals
+from sweeper.storage import internals
 from sweeper.study.layout import shown
-from sweeper.study.reading import read_study
 from sweeper.study.record import CONFIRMS, Outcome, spelled
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper_workers.protocol.job import HYDRA_CONFIG
 
 _PLAN_KEY = "sweeper:confirmation"

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.errors import ConfigError
 from sweeper.study.record import Outcome
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 
 Losses = tuple[float, ...]
 """A trial's values with their signs turned so that less is better."""

@@ -18,6 +18,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
+from sweeper.access.reading import read_study
+from sweeper.access.snapshot import TrialSnapshot
 from sweeper.config.loading import settings_from
 from sweeper.config.readers import show_size
 from sweeper.errors import SweeperError, SweepFailed
@@ -27,9 +29,7 @@ from sweeper.resources.gpus import MASK, Gpu, find_gpus
 from sweeper.running.program import Program
 from sweeper.running.sweep import Options, run_sweep
 from sweeper.study.manifest import Origin
-from sweeper.study.reading import read_study
 from sweeper.study.record import Outcome
-from sweeper.study.snapshot import TrialSnapshot
 from sweeper.views import events
 from sweeper_workers.system import CAN_FORK, cgroups
 

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from sweeper.access.reading import find_folder, read_study
 from sweeper.analysis.results import jsonable, pick_trial
 from sweeper.config.loading import load_config, parse_assignments
 from sweeper.coordinator import control
 from sweeper.errors import ConfigError, StorageError
 from sweeper.formatting import one_line, printable
 from sweeper.study.layout import shown
-from sweeper.study.reading import find_folder, read_study
 from sweeper.study.record import Outcome
 from sweeper.study.steering import SteeringCommand
 from sweeper.views import overview

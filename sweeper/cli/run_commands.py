@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from sweeper.access.reading import find_folder, read_study, recall
 from sweeper.analysis.confirmed import way_to_confirm
 from sweeper.config.loading import load_config, parse_assignments
 from sweeper.errors import ConfigError
@@ -18,7 +19,6 @@ from sweeper.running.sweep import Options as Options
 from sweeper.running.sweep import run_sweep
 from sweeper.study.layout import shown
 from sweeper.study.manifest import Origin
-from sweeper.study.reading import find_folder, read_study, recall
 from sweeper.study.study_dirs import named_folder
 from sweeper.views import event_lines
 from sweeper.views.console import write_lines

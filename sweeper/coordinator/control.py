@@ -17,12 +17,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from sweeper.access.opening import OpenStudy
+from sweeper.access.reading import is_running, load_study
 from sweeper.config.settings import Trait, keys_that
 from sweeper.errors import ConfigError, StorageError, SweeperError
 from sweeper.study.layout import StudyFolder, shown, write_atomically
 from sweeper.study.manifest import read_manifest
-from sweeper.study.opening import OpenStudy
-from sweeper.study.reading import is_running, load_study
 from sweeper.study.steering import Checked, SteeringCommand, check_command
 from sweeper.study.study_dirs import FolderLock, InUse, owner_of
 

@@ -15,9 +15,9 @@ from sweeper.config.space import Space, draw_params
 from sweeper.coordinator.trial_requests import OpenTrial
 from sweeper.diagnosis import Verdict
 from sweeper.errors import ConfigError
-from sweeper.study import internals
+from sweeper.storage import internals
+from sweeper.storage.sampling import Sampling
 from sweeper.study.record import Outcome, Record
-from sweeper.study.sampling import Sampling
 
 _DRAWS_BY_THE_SAMPLER = 20
 """A sampler may keep to a part of the space that `require` rules out. Later draws are random."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from sweeper.coordinator.trial_requests import OpenTrial
-from sweeper.study import internals
+from sweeper.storage import internals
 from sweeper.study.metrics import REPORTED, read_measurements
 from sweeper.study.record import AttemptSummary, Outcome, Record
 

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.results import Leaders
 from sweeper.errors import FolderLost
 from sweeper.study.layout import TrialFolder
 from sweeper.study.record import Outcome
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper_workers.trial.checkpoints import Checkpoints
 
 

@@ -22,7 +22,7 @@ from sweeper.errors import SweeperError
 from sweeper.resources.ladders import is_same_ladder
 from sweeper.scheduler import messages as m
 from sweeper.scheduler.specs import TrialId
-from sweeper.study import internals
+from sweeper.storage import internals
 from sweeper.study.layout import TrialFolder
 from sweeper.study.metrics import read_measurements
 from sweeper.study.record import RECORD_KEY, Ladder, Outcome

@@ -14,11 +14,18 @@ from optuna.exceptions import UpdateFinishedTrialError
 from optuna.samplers import RandomSampler
 from optuna.trial import FrozenTrial, TrialState
 
+from sweeper.access.opening import OpenStudy
+from sweeper.access.snapshot import (
+    State,
+    StudySnapshot,
+    TrialSnapshot,
+    snapshot_trial,
+    spending_key,
+)
 from sweeper.config.expressions import derive
 from sweeper.config.readers import Invalid
 from sweeper.config.settings import Settings
 from sweeper.coordinator.drawing import Drawing
-from sweeper.coordinator.pruning import PruningMirror
 from sweeper.coordinator.recovery import recover
 from sweeper.coordinator.retention import FileRetention
 from sweeper.coordinator.trial_requests import OpenTrial, TrialRequestHandler, answer
@@ -31,11 +38,10 @@ from sweeper.scheduler import messages as m
 from sweeper.scheduler.ledger import Ledger
 from sweeper.scheduler.scheduler import RECEIPT
 from sweeper.scheduler.specs import SEARCH, TrialId, TrialSpec
-from sweeper.study import amending, internals, storages
-from sweeper.study.opening import OpenStudy
+from sweeper.storage import amending, internals, storages
+from sweeper.storage.pruning_mirror import PruningMirror
+from sweeper.storage.sampling import Sampling
 from sweeper.study.record import Outcome, Record, is_doubted, record_of
-from sweeper.study.sampling import Sampling
-from sweeper.study.snapshot import State, StudySnapshot, TrialSnapshot, snapshot_trial, spending_key
 from sweeper.views import events
 from sweeper_workers.protocol.messages import Assignment, Enqueue, Reply, StopStudy
 from sweeper_workers.system import files
@@ -80,7 +86,9 @@ class TrialStore:
         """Without `n_trials`: how many trials are still to be created, if that is known."""
         self.oom_history = OomHistory(opened.settings.memory_grows_with)
         self.mirror = PruningMirror(self.study)
-        self.drawing = Drawing(Sampling(opened, opened.settings.space))
+        self.drawing = Drawing(
+            Sampling(self.study, opened.settings.space, opened.earlier_parameters)
+        )
         self._unfinished: dict[int, OpenTrial] = {}
         self._owner = opened.manifest.owner
         self._requests = TrialRequestHandler(self)

@@ -8,7 +8,7 @@ from optuna.pruners import BasePruner, NopPruner
 from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.config.settings import Settings
-from sweeper.study import internals
+from sweeper.storage import internals
 
 
 class UnusedSettings:

@@ -13,7 +13,7 @@ from optuna.trial import FrozenTrial
 from sweeper.config.readers import show_size
 from sweeper.resources.ladders import at_position, is_same_ladder, needs_as_much, next_rung
 from sweeper.resources.memory_model import FEWEST_PEAKS, MemoryModel, Sizes
-from sweeper.study.internals import fixed_params
+from sweeper.storage.internals import fixed_params
 from sweeper.study.record import Ladder, Misfit, Outcome, Record, Rung, record_of
 
 _SURE = 0.9

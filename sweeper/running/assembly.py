@@ -10,6 +10,8 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
 
+from sweeper.access.opening import OpenStudy
+from sweeper.access.snapshot import StudySnapshot
 from sweeper.coordinator.control import ControlChannel
 from sweeper.coordinator.coordinator import Coordinator
 from sweeper.coordinator.event_bus import EventBus
@@ -29,10 +31,8 @@ from sweeper.scheduler.policies.gpus import GpuChoice
 from sweeper.scheduler.policies.retries import Retries
 from sweeper.scheduler.policy import Policy
 from sweeper.scheduler.scheduler import Scheduler, SchedulerSettings
-from sweeper.study import internals
+from sweeper.storage import internals
 from sweeper.study.layout import shown, write_atomically
-from sweeper.study.opening import OpenStudy
-from sweeper.study.snapshot import StudySnapshot
 from sweeper.views.events import View
 
 

@@ -9,6 +9,10 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sweeper.access.history import program_changes
+from sweeper.access.opening import OpenStudy, disk_errors, open_study
+from sweeper.access.reading import read_study
+from sweeper.access.snapshot import State, StudySnapshot, TrialSnapshot
 from sweeper.analysis import confirmed
 from sweeper.analysis.confirmation import ConfirmationPlan, fresh_seeds
 from sweeper.analysis.confirmed import Confirmed
@@ -26,13 +30,9 @@ from sweeper.running.program import Program
 from sweeper.scheduler import messages as m
 from sweeper.scheduler.policies.confirmation import CONFIRMATION, ConfirmationRuns, Planned
 from sweeper.scheduler.policies.defaults import defaults_are_due
-from sweeper.study.history import program_changes
 from sweeper.study.layout import StudyFolder, shown
 from sweeper.study.manifest import read_manifest, stored_settings
-from sweeper.study.opening import OpenStudy, disk_errors, open_study
-from sweeper.study.reading import read_study
 from sweeper.study.record import CONFIRMS
-from sweeper.study.snapshot import State, StudySnapshot, TrialSnapshot
 from sweeper.study.steering import take_up_commands
 from sweeper.study.study_dirs import FolderLock
 from sweeper.views import events

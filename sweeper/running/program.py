@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sweeper.access.opening import OpenStudy
 from sweeper.config.settings import Settings
 from sweeper.diagnosis import CLUES
 from sweeper.errors import ConfigError
 from sweeper.objective.packing import pack
 from sweeper.objective.source import identity_of, own_packages
 from sweeper.study.manifest import Origin
-from sweeper.study.opening import OpenStudy
 from sweeper_workers.protocol.job import (
     TRIAL_VARIABLE,
     Command,

@@ -8,6 +8,8 @@ from typing import Any
 
 from optuna.pruners import NopPruner
 
+from sweeper.access.opening import OpenStudy
+from sweeper.access.snapshot import spending_key
 from sweeper.config.space import real_values
 from sweeper.coordinator.trial_store import TrialStore
 from sweeper.scheduler.checks.direction import DirectionCheck
@@ -23,11 +25,9 @@ from sweeper.scheduler.policies.pruning import Pruning
 from sweeper.scheduler.policies.retries import repeats_of_failed
 from sweeper.scheduler.policies.sampling import SampledTrials
 from sweeper.scheduler.policy import Policy
-from sweeper.study import internals
+from sweeper.storage import internals
 from sweeper.study.manifest import Origin
-from sweeper.study.opening import OpenStudy
 from sweeper.study.record import is_doubted
-from sweeper.study.snapshot import spending_key
 
 
 @dataclass(frozen=True)

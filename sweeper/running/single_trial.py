@@ -15,6 +15,8 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
+from sweeper.access.opening import OpenStudy, scratch_study
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.results import pick_trial
 from sweeper.config.algorithms import Choice
 from sweeper.config.readers import Invalid, suggestion
@@ -30,8 +32,6 @@ from sweeper.scheduler.checks.unread_parameters import UnreadParameters
 from sweeper.scheduler.policies.enqueued import ListedTrials
 from sweeper.scheduler.specs import SEARCH, TrialSpec
 from sweeper.study.layout import StudyFolder
-from sweeper.study.opening import OpenStudy, scratch_study
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.views import events
 from sweeper.views.console import is_terminal
 from sweeper.views.progress import EchoView

@@ -11,6 +11,8 @@ from functools import partial
 
 import optuna
 
+from sweeper.access.opening import OpenStudy, open_study
+from sweeper.access.snapshot import State, StudySnapshot
 from sweeper.analysis.results import group_failures
 from sweeper.config.settings import Settings
 from sweeper.coordinator.coordinator import count_slots
@@ -26,8 +28,6 @@ from sweeper.running.program import Program
 from sweeper.running.search import make_search, prepare_sampler
 from sweeper.scheduler.specs import SEARCH
 from sweeper.study.layout import StudyFolder, shown
-from sweeper.study.opening import OpenStudy, open_study
-from sweeper.study.snapshot import State, StudySnapshot
 from sweeper.views import events
 from sweeper.views.exports import ExportsView
 from sweeper.views.progress import progress_view

@@ -10,8 +10,8 @@ from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from sweeper.access.snapshot import TrialSnapshot
 from sweeper.study.record import AttemptSummary, Outcome
-from sweeper.study.snapshot import TrialSnapshot
 
 _NON_FINITE_TO_PRUNE = 3
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from sweeper.access.snapshot import TrialSnapshot
 from sweeper.config.settings import Settings
 from sweeper.diagnosis import Verdict
 from sweeper.launchers.base import GpuAllocation, Lost
@@ -13,7 +14,6 @@ from sweeper.resources.oom_history import MemoryLimits
 from sweeper.scheduler.ledger import Ledger
 from sweeper.scheduler.specs import TrialId, TrialSpec
 from sweeper.study.record import Record, Rung
-from sweeper.study.snapshot import TrialSnapshot
 from sweeper.views.events import Notice
 from sweeper_workers.protocol.job import Limits
 from sweeper_workers.protocol.messages import Assignment, Log, Reply, Report, Request

@@ -13,8 +13,8 @@ from sweeper.resources.oom_history import MemoryLimits
 from sweeper.scheduler.ledger import Progress
 from sweeper.scheduler.messages import Exited, IncomingRequest, Launched
 from sweeper.scheduler.specs import TrialId, TrialSpec
+from sweeper.study.manifest import State
 from sweeper.study.record import Record
-from sweeper.study.snapshot import State
 from sweeper_workers.protocol.job import Limits
 from sweeper_workers.protocol.messages import Assignment, Result
 from sweeper_workers.protocol.orders import Ended

@@ -13,12 +13,12 @@ from typing import Any
 from optuna.distributions import BaseDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
+from sweeper.access.reading import read_study
 from sweeper.config.readers import Invalid
 from sweeper.config.settings import Settings
 from sweeper.config.space import Space
 from sweeper.errors import ConfigError
 from sweeper.search.sampler import Observation, position_of, rank, value_at
-from sweeper.study.reading import read_study
 from sweeper.study.record import real_params
 
 FIRST = 4

@@ -1,1 +1,1 @@
-"""What is stored: the study folder, the Optuna storage and the trials' records."""
+"""The study folder: its layout and its lock, and the formats of what it holds."""

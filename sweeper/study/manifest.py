@@ -16,10 +16,11 @@ from sweeper.config.settings import Settings, plain
 from sweeper.errors import ConfigError
 from sweeper.frozen import Frozen
 from sweeper.study.layout import StudyFolder, shown, write_atomically
-from sweeper.study.snapshot import State
 from sweeper_workers.system import files
 
 FORMAT = 3
+
+State = Literal["running", "interrupted", "stopped", "failed", "finished"]
 
 
 @dataclass(frozen=True)

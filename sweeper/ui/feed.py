@@ -16,6 +16,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from sweeper.access.reading import StudyReader, is_running
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.results import jsonable, leaders_of
 from sweeper.config.loading import parse_assignments
 from sweeper.config.readers import Invalid, show_size
@@ -25,9 +27,7 @@ from sweeper.formatting import printable
 from sweeper.study.layout import StudyFolder, shown
 from sweeper.study.manifest import Manifest, read_manifest
 from sweeper.study.metrics import read_measurements
-from sweeper.study.reading import StudyReader, is_running
 from sweeper.study.record import Outcome
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.study.steering import SETTABLE
 from sweeper.views.event_lines import rung_of
 from sweeper.views.progress import LogTail

@@ -39,11 +39,11 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
+from sweeper.access.reading import is_running
 from sweeper.coordinator import control
 from sweeper.errors import ConfigError, SweeperError
 from sweeper.formatting import printable
 from sweeper.study.layout import StudyFolder, shown
-from sweeper.study.reading import is_running
 from sweeper.study.steering import SteeringCommand
 from sweeper.ui.feed import Feed, file_times
 from sweeper.views.overview import listed, study_folders

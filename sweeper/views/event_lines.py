@@ -9,6 +9,7 @@ from typing import Any
 from rich.cells import cell_len, chop_cells
 from rich.text import Text
 
+from sweeper.access.snapshot import BudgetUse, StudySnapshot, TrialSnapshot
 from sweeper.formatting import (
     counted,
     one_line,
@@ -20,7 +21,6 @@ from sweeper.formatting import (
 )
 from sweeper.study.layout import shown
 from sweeper.study.record import CONFIRMS, Outcome
-from sweeper.study.snapshot import BudgetUse, StudySnapshot, TrialSnapshot
 from sweeper.views.events import AttemptEnded, Notice
 
 

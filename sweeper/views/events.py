@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.study.metrics import Measurement
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.confirmed import Confirmed
 from sweeper.analysis.results import Leaders, attributes_of, jsonable, leaders_of, result_json
 from sweeper.formatting import printable
 from sweeper.study.layout import write_atomically
 from sweeper.study.record import CONFIRMS
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.study.study_dirs import aside
 from sweeper.views import events, overview
 from sweeper.views.event_lines import rung_of

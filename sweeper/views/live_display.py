@@ -16,6 +16,7 @@ from typing import Any
 from rich.cells import cell_len
 from rich.text import Text
 
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.results import Leaders
 from sweeper.config.readers import show_size
 from sweeper.formatting import (
@@ -29,7 +30,6 @@ from sweeper.formatting import (
 )
 from sweeper.study.metrics import REPORTED, Measurement
 from sweeper.study.record import Outcome
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.views import event_lines, events
 
 

@@ -15,13 +15,13 @@ from typing import Any
 
 from rich.text import Text
 
+from sweeper.access.reading import read_study
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.results import Leaders, leaders_of, ranked_trials, result_json
 from sweeper.errors import ConfigError, SweeperError
 from sweeper.formatting import one_line, show_value, show_values
 from sweeper.study.layout import StudyFolder, shown, write_atomically
 from sweeper.study.manifest import read_manifest
-from sweeper.study.reading import read_study
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.study.study_dirs import folder_at
 from sweeper.views.console import write_lines
 from sweeper.views.event_lines import aligned

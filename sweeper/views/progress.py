@@ -12,10 +12,10 @@ from pathlib import Path
 
 from rich.text import Text
 
+from sweeper.access.snapshot import TrialSnapshot
 from sweeper.config.readers import show_size
 from sweeper.formatting import printable
 from sweeper.study.layout import shown
-from sweeper.study.snapshot import TrialSnapshot
 from sweeper.views import event_lines, events
 from sweeper.views.console import NotebookScreen, Screen, TerminalScreen, in_notebook, is_terminal
 from sweeper.views.events import Event, View

@@ -7,13 +7,13 @@ import time
 from contextlib import closing, suppress
 from typing import Any
 
+from sweeper.access.reading import StudyReader, is_running, read_study
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.confirmed import read_confirmed
 from sweeper.analysis.results import jsonable, leaders_of, result_json
 from sweeper.study.layout import StudyFolder, shown
 from sweeper.study.metrics import read_measurements
-from sweeper.study.reading import StudyReader, is_running, read_study
 from sweeper.study.record import Outcome
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.views.console import Screen, TerminalScreen, is_terminal, size_of, write_lines
 from sweeper.views.event_lines import rung_of, sweep_began, trial_ended, where_to_look
 from sweeper.views.live_display import DisplayState, draw

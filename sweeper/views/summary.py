@@ -9,6 +9,7 @@ from typing import Any
 
 from rich.text import Text
 
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.advice import advice_of
 from sweeper.analysis.confirmed import Confirmed, read_confirmed, way_to_confirm
 from sweeper.analysis.results import Leaders, group_failures, leaders_of
@@ -21,7 +22,6 @@ from sweeper.formatting import (
     show_values,
 )
 from sweeper.study.layout import shown
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.views import event_lines
 from sweeper.views.console import size_of, write_lines
 from sweeper.views.events import Event, SweepEnded

@@ -6,9 +6,9 @@ import optuna
 import pytest
 
 from sweeper import ConfigError, Sweeper
+from sweeper.access.reading import find_folder, recall
 from sweeper.cli import run_commands
 from sweeper.config.loading import settings_from
-from sweeper.study.reading import find_folder, recall
 
 SOURCE = "def objective(trial): return trial.seed + trial.params['x'] / 10"
 

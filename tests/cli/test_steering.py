@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from sweeper.access.opening import open_study
+from sweeper.access.reading import find_folder
 from sweeper.config.loading import load_config
 from sweeper.coordinator.control import send
 from sweeper.errors import ConfigError
 from sweeper.study.manifest import Origin
-from sweeper.study.opening import open_study
-from sweeper.study.reading import find_folder
 from sweeper.study.steering import SteeringCommand
 from tests.project import REPOSITORY, wait_until
 

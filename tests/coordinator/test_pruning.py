@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from optuna import pruners
 
 from sweeper.config.algorithms import WandbHyperband
-from sweeper.coordinator.pruning import PruningMirror
-from sweeper.study import internals
+from sweeper.storage import internals
+from sweeper.storage.pruning_mirror import PruningMirror
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

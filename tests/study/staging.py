@@ -3,10 +3,10 @@
 from contextlib import contextmanager
 from pathlib import Path
 
+from sweeper.access.opening import open_study
 from sweeper.config.loading import load_config
-from sweeper.study import internals
+from sweeper.storage import internals
 from sweeper.study.manifest import Origin
-from sweeper.study.opening import open_study
 from sweeper.study.record import Outcome, Record
 from tests.project import wait_until
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from sweeper.access.reading import is_running
 from sweeper.study.layout import StudyFolder
-from sweeper.study.reading import is_running
 from tests.project import wait_until
 from tests.study.staging import SPACE, wait_for
 

@@ -6,9 +6,9 @@ import optuna
 import pytest
 from sqlalchemy.exc import OperationalError
 
+from sweeper.access.reading import load_study, read_study, recall
 from sweeper.errors import ConfigError, StorageError
 from sweeper.study import database as database_module
-from sweeper.study.reading import load_study, read_study, recall
 from tests.study.conftest import PASSWORD
 from tests.study.staging import add_trial, contents, opened
 

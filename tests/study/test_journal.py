@@ -6,9 +6,9 @@ import optuna
 import pytest
 from optuna.storages.journal import JournalFileBackend
 
+from sweeper.access.reading import load_study
 from sweeper.errors import ConfigError, StorageError
-from sweeper.study.journal import Journal
-from sweeper.study.reading import load_study
+from sweeper.storage.journal import Journal
 from tests.project import REPOSITORY
 from tests.study.staging import add_trial, contents, open_config, opened
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import optuna
 import pytest
 
+from sweeper.access.opening import open_study
+from sweeper.access.reading import is_running, load_study, read_study
 from sweeper.config.loading import settings_from
 from sweeper.errors import ConfigError
 from sweeper.study import study_dirs
 from sweeper.study.layout import StudyFolder
 from sweeper.study.manifest import Origin
-from sweeper.study.opening import open_study
-from sweeper.study.reading import is_running, load_study, read_study
 from sweeper.study.record import Outcome
 from tests.study.staging import SPACE, add_trial, contents, open_config, opened
 

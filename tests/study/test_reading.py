@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
+from sweeper.access.opening import open_study
+from sweeper.access.reading import find_folder, load_study, read_study, recall
 from sweeper.config.loading import load_config, settings_from
 from sweeper.errors import ConfigError
 from sweeper.study.manifest import Origin
-from sweeper.study.opening import open_study
-from sweeper.study.reading import find_folder, load_study, read_study, recall
 from sweeper.study.record import Outcome
 from tests.study.staging import OBJECTIVE, add_trial, contents, open_config, opened
 

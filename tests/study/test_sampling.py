@@ -13,12 +13,12 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
 
 from sweeper import ConfigError, Sweeper, load_study
+from sweeper.access.opening import open_study
 from sweeper.config.loading import settings_from
-from sweeper.study import internals
+from sweeper.storage import internals
+from sweeper.storage.sampling import Sampling
 from sweeper.study.manifest import Origin
-from sweeper.study.opening import open_study
 from sweeper.study.record import Outcome, Record
-from sweeper.study.sampling import Sampling
 from tests.project import needs_torch
 
 pytestmark = pytest.mark.filterwarnings(

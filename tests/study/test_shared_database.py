@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 IMPATIENT = """
     from sweeper.cli import main
-    from sweeper.study import database
+    from sweeper.storage import database
 
     database.PATIENCE = 1
     main()

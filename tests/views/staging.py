@@ -7,9 +7,9 @@ from pathlib import Path
 
 import optuna
 
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot, count_spent
 from sweeper.study.layout import StudyFolder
 from sweeper.study.record import Outcome, Record
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot, count_spent
 
 
 class Stage:

@@ -6,12 +6,12 @@ from statistics import NormalDist
 import pytest
 from optuna.trial import TrialState
 
+from sweeper.access.opening import open_study
 from sweeper.config.loading import load_config
-from sweeper.study import internals
+from sweeper.storage import internals
+from sweeper.storage.sampling import Sampling
 from sweeper.study.manifest import Origin
-from sweeper.study.opening import open_study
 from sweeper.study.record import Record
-from sweeper.study.sampling import Sampling
 from tests.project import wait_until
 
 SCRIPT = """

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+from sweeper.access.snapshot import TrialSnapshot
 from sweeper.config.names import Direction, direction_of
 from sweeper.config.settings import Settings
 from sweeper.errors import Doubt
@@ -14,7 +15,6 @@ from sweeper.scheduler import messages as m
 from sweeper.scheduler import policy as p
 from sweeper.scheduler.specs import SEARCH, TrialId
 from sweeper.scheduler.states import Attempt
-from sweeper.study.snapshot import TrialSnapshot
 from sweeper_workers.protocol.messages import NameMetric
 
 _POINTS = 20

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from sweeper.access.snapshot import TrialSnapshot
 from sweeper.scheduler import messages as m
 from sweeper.scheduler import policy as p
-from sweeper.study.snapshot import TrialSnapshot
 from sweeper.views.events import Notice
 
 

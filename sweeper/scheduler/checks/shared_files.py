@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from sweeper.access.snapshot import TrialSnapshot
 from sweeper.config.settings import Settings
 from sweeper.errors import Doubt
 from sweeper.scheduler import messages as m
 from sweeper.scheduler import policy as p
 from sweeper.scheduler.specs import TrialId
 from sweeper.scheduler.states import Attempt
-from sweeper.study.snapshot import TrialSnapshot
 from sweeper_workers.protocol.messages import FileRead, FilesUsed
 
 _CHECKPOINT = re.compile(

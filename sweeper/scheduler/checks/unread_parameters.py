@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from sweeper.access.snapshot import TrialSnapshot
 from sweeper.config.script_values import seeds_among
 from sweeper.config.settings import Settings
 from sweeper.errors import Doubt
@@ -12,7 +13,6 @@ from sweeper.scheduler import messages as m
 from sweeper.scheduler import policy as p
 from sweeper.scheduler.specs import SEARCH, TrialId
 from sweeper.study.record import Outcome, spelled
-from sweeper.study.snapshot import TrialSnapshot
 from sweeper_workers.protocol.messages import Read, Suggest
 
 _TRIALS_UNREAD = 3

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.confirmation import ConfirmationPlan, Run
 from sweeper.analysis.confirmed import runs_of, state_of, without_seeds
 from sweeper.analysis.results import attributes_of
@@ -14,7 +15,6 @@ from sweeper.scheduler import messages as m
 from sweeper.scheduler import policy as p
 from sweeper.scheduler.specs import SEARCH, TrialId, TrialSpec, Upcoming
 from sweeper.study.record import CONFIRMS
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.views.events import Notice
 
 CONFIRMATION = "confirmation"

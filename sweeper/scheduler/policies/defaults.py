@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.config.script_values import left_out_of_defaults
 from sweeper.config.settings import Settings
 from sweeper.errors import Doubt
@@ -12,7 +13,6 @@ from sweeper.scheduler import policy as p
 from sweeper.scheduler.policies.enqueued import ListedTrials
 from sweeper.scheduler.specs import SEARCH, TrialSpec
 from sweeper.study.record import DEFAULTS, Outcome, spelled
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 
 
 def defaults_spec(settings: Settings) -> TrialSpec:

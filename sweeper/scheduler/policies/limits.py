@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from sweeper.access.snapshot import TrialSnapshot, count_spent
 from sweeper.config.settings import Settings
 from sweeper.scheduler import messages as m
 from sweeper.scheduler import policy as p
 from sweeper.scheduler.specs import SEARCH, Continue, TrialSpec, Work
 from sweeper.study.record import Outcome
-from sweeper.study.snapshot import TrialSnapshot, count_spent
 from sweeper.views.events import Notice
 
 MAX_SKIPS = 300

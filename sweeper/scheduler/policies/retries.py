@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from sweeper.access.snapshot import StudySnapshot
 from sweeper.config.settings import Settings
 from sweeper.diagnosis import Verdict
 from sweeper.resources.ladders import next_rung
@@ -14,7 +15,6 @@ from sweeper.scheduler.policies.defaults import defaults_are_due, defaults_spec
 from sweeper.scheduler.specs import TrialSpec
 from sweeper.scheduler.states import MAX_RESTARTS, Attempt, Cut, with_verdict
 from sweeper.study.record import Misfit, Outcome, Record, Rung
-from sweeper.study.snapshot import StudySnapshot
 
 MAX_LOSSES = 3
 """A trial that loses its supervisor or its machine this often is taken to be the cause."""

@@ -11,8 +11,8 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
+from sweeper.access.snapshot import StudySnapshot
 from sweeper.study.layout import write_atomically
-from sweeper.study.snapshot import StudySnapshot
 from sweeper.views.events import Event, SweepEnded, TrialEnded
 from sweeper.views.report.data import report_data
 

@@ -10,9 +10,9 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.results import Leaders
 from sweeper.study.metrics import REPORTED, Measurement
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 
 MOST_TRIALS = 100
 MOST_METRICS = 12

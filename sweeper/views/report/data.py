@@ -14,10 +14,10 @@ from datetime import datetime
 from itertools import islice
 from typing import Any
 
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.confirmed import read_confirmed
 from sweeper.analysis.results import FailureGroup, attributes_of, group_failures, leaders_of
 from sweeper.formatting import one_line, printable
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.views.report.curves import learning_curves
 from sweeper.views.report.importance import FEWEST_RESULTS, importances
 from sweeper.views.status import pending_jobs

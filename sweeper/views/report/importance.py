@@ -13,8 +13,8 @@ import optuna
 from optuna.distributions import CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from sweeper.study.opening import quietly
-from sweeper.study.snapshot import StudySnapshot
+from sweeper.access.opening import quietly
+from sweeper.access.snapshot import StudySnapshot
 
 FEWEST_RESULTS = 4
 

@@ -17,9 +17,9 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import IO
 
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.results import leaders_of
 from sweeper.config.settings import Tracker
-from sweeper.study.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.views.event_lines import budget_spent
 from sweeper.views.events import (
     AttemptBegan,

@@ -21,7 +21,7 @@ from optuna.storages import InMemoryStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.config.algorithms import WandbHyperband
-from sweeper.study import internals
+from sweeper.storage import internals
 
 _READ_ONLY_THE_END = (
     pruners.HyperbandPruner,

@@ -11,9 +11,9 @@ from optuna.distributions import BaseDistribution
 from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
 
 from sweeper.config.secrets import hide_password
+from sweeper.storage.internals import address_of, database_behind, storage_of
+from sweeper.storage.journal import FolderStorage, Journal
 from sweeper.study.changes import HOLD_NEW_CHOICES
-from sweeper.study.internals import address_of, database_behind, storage_of
-from sweeper.study.journal import FolderStorage, Journal
 from sweeper.study.layout import StudyFolder
 from sweeper.study.manifest import Location
 from sweeper_workers.protocol.messages import MAX_STEP
@@ -37,7 +37,7 @@ def open_storage(given: str | BaseStorage | None, folder: StudyFolder, cwd: Path
     if not isinstance(given, str | RDBStorage):
         return OpenStorage(given, location_of(given))
     # SQLAlchemy is slow to import.
-    from sweeper.study.database import Database, connect
+    from sweeper.storage.database import Database, connect
 
     if isinstance(given, RDBStorage):
         return OpenStorage(Database(given, given.url), location_of(given))

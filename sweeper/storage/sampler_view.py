@@ -35,10 +35,12 @@ from pydantic import BaseModel
 from sweeper.config.algorithms import innermost_sampler
 from sweeper.config.readers import Invalid
 from sweeper.config.space import Space
-from sweeper.study import internals, storages
+from sweeper.storage import internals, storages
 from sweeper.study.record import RECORD_KEY, Outcome, real_params
 from sweeper_workers.trial.plain import stand_in
 
+SPACE_KEY = "sweeper:space"
+"""The study's system attribute that holds its `SpaceChange`."""
 BLAME = "sweeper"
 """The constraint that a trial breaks by failing for its parameters. TPE ranks such a trial last."""
 

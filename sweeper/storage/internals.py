@@ -15,10 +15,9 @@ from optuna.distributions import BaseDistribution
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.pruners import BasePruner, HyperbandPruner, PatientPruner
 from optuna.samplers import BaseSampler, GridSampler
-from optuna.storages import BaseStorage, InMemoryStorage, JournalStorage
+from optuna.storages import BaseStorage, InMemoryStorage
 from optuna.storages._in_memory import _StudyInfo
 from optuna.storages.journal import JournalFileBackend
-from optuna.storages.journal._storage import JournalStorageReplayResult
 from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.study.record import RECORD_KEY, Record
@@ -235,53 +234,3 @@ def with_sampler(study: optuna.Study, sampler: BaseSampler) -> optuna.Study:
     other = copy.copy(study)
     other.sampler = sampler
     return other
-
-
-class LinearJournalStorage(JournalStorage):
-    """Optuna copies all of a trial's reports to add one, which makes long trials quadratic."""
-
-    def _sync_with_backend(self) -> None:
-        self._replay_result.__class__ = _LinearReplay
-        super()._sync_with_backend()
-
-
-class _LinearReplay(JournalStorageReplayResult):
-    """Optuna's replay of a journal, without the copying and parsing that it repeats."""
-
-    @functools.cached_property
-    def _accepted(self) -> dict[tuple[int, str, str], BaseDistribution]:
-        """Distributions by study, name and JSON. Parsing each anew takes a third of a replay."""
-        return {}
-
-    def _apply_set_trial_param(self, log: dict[str, Any]) -> None:
-        trial_id, name = log["trial_id"], log["param_name"]
-        if not self._trial_exists_and_updatable(trial_id, log):
-            return
-        key = self._trial_id_to_study_id[trial_id], name, log["distribution"]
-        before = self._trials[trial_id]
-        if distribution := self._accepted.get(key):
-            value = distribution.to_external_repr(log["param_value_internal"])
-            trial = self._replace_with_copy(trial_id)
-            trial.params = {**before.params, name: value}
-            trial.distributions = {**before.distributions, name: distribution}
-        else:
-            super()._apply_set_trial_param(log)
-            if self._trials[trial_id] is not before:
-                self._accepted[key] = self._trials[trial_id].distributions[name]
-
-    def _apply_set_trial_intermediate_value(self, log: dict[str, Any]) -> None:
-        if self._trial_exists_and_updatable(log["trial_id"], log):
-            reports = self._trials[log["trial_id"]].intermediate_values
-            reports[log["step"]] = log["intermediate_value"]
-
-    def _apply_set_trial_system_attr(self, log: dict[str, Any]) -> None:
-        if self._trial_exists_and_updatable(log["trial_id"], log):
-            trial = self._replace_with_copy(log["trial_id"])
-            trial.system_attrs = {**trial.system_attrs, **log["system_attr"]}
-
-    def _replace_with_copy(self, trial_id: int) -> FrozenTrial:
-        """Whoever holds the trial must not see it change. `copy.copy` is several times slower."""
-        trial = object.__new__(FrozenTrial)
-        vars(trial).update(vars(self._trials[trial_id]))
-        self._trials[trial_id] = trial
-        return trial

@@ -16,8 +16,8 @@ from sqlalchemy.engine import URL, make_url
 
 from sweeper.config.secrets import hide_password, scrub
 from sweeper.errors import ConfigError, StorageError
-from sweeper.study.internals import id_of, store_reports
-from sweeper.study.storages import set_param
+from sweeper.storage.internals import id_of, store_reports
+from sweeper.storage.storages import set_param
 
 PATIENCE = 30.0
 _PAUSE = 0.25

@@ -16,8 +16,8 @@ from optuna.storages.journal._storage import JournalOperation
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
-from sweeper.study.internals import database_behind
-from sweeper.study.journal import FolderStorage
+from sweeper.storage.internals import database_behind
+from sweeper.storage.journal import FolderStorage
 
 
 def reopen_trials(study: optuna.Study, trial_ids: Sequence[int]) -> bool:

@@ -14,7 +14,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,13 @@ from optuna.distributions import (
     distribution_to_json,
     json_to_distribution,
 )
+from optuna.storages import JournalStorage
 from optuna.storages.journal import BaseJournalBackend
+from optuna.storages.journal._storage import JournalStorageReplayResult
+from optuna.trial import FrozenTrial
 from pydantic_core import from_json
 
 from sweeper.errors import ConfigError, StorageError
-from sweeper.study.internals import LinearJournalStorage
 from sweeper.study.layout import shown, write_atomically
 from sweeper_workers.system import files
 
@@ -183,7 +185,49 @@ class Journal(BaseJournalBackend):
         )
 
 
-class FolderStorage(LinearJournalStorage):
+class _LinearReplay(JournalStorageReplayResult):
+    """Optuna's replay, without the copying of all reports that makes a long trial quadratic."""
+
+    @cached_property
+    def _accepted(self) -> dict[tuple[int, str, str], BaseDistribution]:
+        """Distributions by study, name and JSON. Parsing each anew takes a third of a replay."""
+        return {}
+
+    def _apply_set_trial_param(self, log: dict[str, Any]) -> None:
+        trial_id, name = log["trial_id"], log["param_name"]
+        if not self._trial_exists_and_updatable(trial_id, log):
+            return
+        key = self._trial_id_to_study_id[trial_id], name, log["distribution"]
+        before = self._trials[trial_id]
+        if distribution := self._accepted.get(key):
+            value = distribution.to_external_repr(log["param_value_internal"])
+            trial = self._replace_with_copy(trial_id)
+            trial.params = {**before.params, name: value}
+            trial.distributions = {**before.distributions, name: distribution}
+        else:
+            super()._apply_set_trial_param(log)
+            if self._trials[trial_id] is not before:
+                self._accepted[key] = self._trials[trial_id].distributions[name]
+
+    def _apply_set_trial_intermediate_value(self, log: dict[str, Any]) -> None:
+        if self._trial_exists_and_updatable(log["trial_id"], log):
+            reports = self._trials[log["trial_id"]].intermediate_values
+            reports[log["step"]] = log["intermediate_value"]
+
+    def _apply_set_trial_system_attr(self, log: dict[str, Any]) -> None:
+        if self._trial_exists_and_updatable(log["trial_id"], log):
+            trial = self._replace_with_copy(log["trial_id"])
+            trial.system_attrs = {**trial.system_attrs, **log["system_attr"]}
+
+    def _replace_with_copy(self, trial_id: int) -> FrozenTrial:
+        """Whoever holds the trial must not see it change. `copy.copy` is several times slower."""
+        trial = object.__new__(FrozenTrial)
+        vars(trial).update(vars(self._trials[trial_id]))
+        self._trials[trial_id] = trial
+        return trial
+
+
+class FolderStorage(JournalStorage):
     """The storage over a study folder's journal. In it, a parameter's choices can change.
 
     Optuna drops a parameter from a journal if its choices differ from those of the first trial. So
@@ -246,6 +290,7 @@ class FolderStorage(LinearJournalStorage):
             self._sync_with_backend()
 
     def _sync_with_backend(self) -> None:
+        self._replay_result.__class__ = _LinearReplay
         try:
             super()._sync_with_backend()
         except _Rewritten:

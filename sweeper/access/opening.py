@@ -14,13 +14,17 @@ from optuna.samplers import BaseSampler
 from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
 
+from sweeper.access.history import History, directions_of, find_study
+from sweeper.access.reading import take_snapshot
+from sweeper.access.snapshot import State, StudySnapshot
 from sweeper.config.algorithms import lacks_seed, make_pruner, make_sampler
 from sweeper.config.names import direction_of
 from sweeper.config.settings import Settings
 from sweeper.errors import ConfigError, FolderLost, StorageError
-from sweeper.study import amending, study_dirs
-from sweeper.study.history import History, directions_of, find_study
-from sweeper.study.internals import storage_of
+from sweeper.storage import amending
+from sweeper.storage.internals import storage_of
+from sweeper.storage.storages import location_of, open_storage, users_storage
+from sweeper.study import study_dirs
 from sweeper.study.layout import StudyFolder, shown
 from sweeper.study.manifest import (
     Location,
@@ -30,10 +34,7 @@ from sweeper.study.manifest import (
     stored_origin,
     stored_settings,
 )
-from sweeper.study.reading import take_snapshot
-from sweeper.study.snapshot import State, StudySnapshot
 from sweeper.study.steering import forget_done, take_up_commands
-from sweeper.study.storages import location_of, open_storage, users_storage
 
 
 @dataclass

@@ -14,16 +14,8 @@ import optuna
 from optuna.storages import BaseStorage
 from optuna.trial import TrialState
 
-from sweeper.config.loading import load_config, read_values, settings_from
-from sweeper.config.settings import Settings, read_budget
-from sweeper.errors import ConfigError
-from sweeper.study import internals, restore_secrets
-from sweeper.study.history import directions_of, find_study
-from sweeper.study.journal import Journal
-from sweeper.study.layout import StudyFolder, shown
-from sweeper.study.manifest import Manifest, Origin, read_manifest, stored_settings
-from sweeper.study.metrics import REPORTED, read_measurements
-from sweeper.study.snapshot import (
+from sweeper.access.history import directions_of, find_study
+from sweeper.access.snapshot import (
     BudgetUse,
     State,
     StudySnapshot,
@@ -32,6 +24,15 @@ from sweeper.study.snapshot import (
     snapshot_trial,
     spending_key,
 )
+from sweeper.config.loading import load_config, read_values, settings_from
+from sweeper.config.settings import Settings, read_budget
+from sweeper.errors import ConfigError
+from sweeper.storage import internals
+from sweeper.storage.journal import Journal
+from sweeper.study import restore_secrets
+from sweeper.study.layout import StudyFolder, shown
+from sweeper.study.manifest import Manifest, Origin, read_manifest, stored_settings
+from sweeper.study.metrics import REPORTED, read_measurements
 from sweeper.study.study_dirs import folder_at, named_folder, owner_of
 
 if TYPE_CHECKING:
@@ -275,7 +276,7 @@ def _storage_of(folder: StudyFolder, manifest: Manifest) -> BaseStorage:
             " read; see trials.csv there"
         )
     # SQLAlchemy is slow to import.
-    from sweeper.study.database import connect
+    from sweeper.storage.database import connect
 
     cwd = manifest.working_directory(folder)
     return connect(restore_secrets.storage_url(manifest, cwd), cwd, create=False)

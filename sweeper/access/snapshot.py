@@ -12,14 +12,12 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.config.script_values import seeds_among
-from sweeper.study.internals import fixed_params, system_attrs
+from sweeper.storage.internals import fixed_params, system_attrs
+from sweeper.storage.sampler_view import SPACE_KEY
 from sweeper.study.layout import StudyFolder, TrialFolder
+from sweeper.study.manifest import State as State
 from sweeper.study.metrics import last_logged
 from sweeper.study.record import Outcome, Record, real_params, record_of
-
-State = Literal["running", "interrupted", "stopped", "failed", "finished"]
-
-SPACE_KEY = "sweeper:space"
 
 _PLAIN_OUTCOMES = {
     TrialState.COMPLETE: Outcome.COMPLETE,

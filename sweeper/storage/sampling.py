@@ -25,19 +25,28 @@ from optuna.trial import FrozenTrial, TrialState
 from sweeper.config.algorithms import innermost_sampler
 from sweeper.config.space import Dimension
 from sweeper.errors import ConfigError
-from sweeper.study import changes, internals, storages
-from sweeper.study.opening import OpenStudy
+from sweeper.storage import internals, storages
+from sweeper.storage.sampler_view import (
+    BLAME,
+    SPACE_KEY,
+    HeldParam,
+    SpaceChange,
+    TrialsView,
+    ViewedStudy,
+)
+from sweeper.study import changes
 from sweeper.study.record import RECORD_KEY, Record
-from sweeper.study.sampler_view import BLAME, HeldParam, SpaceChange, TrialsView, ViewedStudy
-from sweeper.study.snapshot import SPACE_KEY
 from sweeper_workers.trial.plain import stand_in
 
 
 class Sampling:
     """Asks, draws and tells for the trials of one run. Use it from one thread at a time."""
 
-    def __init__(self, opened: OpenStudy, space: Mapping[str, Dimension]) -> None:
-        self._study = study = opened.study
+    def __init__(
+        self, study: optuna.Study, space: Mapping[str, Dimension], earlier: set[str]
+    ) -> None:
+        """`earlier` are the names that the space had in the last run."""
+        self._study = study
         self._change = SpaceChange(**internals.system_attrs(study).get(SPACE_KEY, {}))
         self._view = TrialsView(study, self._change)
         self._view.declared = space
@@ -48,7 +57,7 @@ class Sampling:
         """Parameters whose range differs from trial to trial, as when it depends on another."""
         self._completed_source: str | None = None
         was_mixed = self._read_history()
-        self._take_space(space, opened.earlier_parameters - set(space), was_mixed)
+        self._take_space(space, earlier - set(space), was_mixed)
 
     def set_space(self, space: Mapping[str, Dimension]) -> None:
         """Draw from new bounds and choices from now on. Running trials keep what they drew."""

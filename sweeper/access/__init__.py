@@ -1,0 +1,1 @@
+"""Opens a stored study, to run it or to read it."""
