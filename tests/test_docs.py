@@ -151,5 +151,9 @@ def test_every_stored_key_is_described():
         if isinstance(model, type) and issubclass(model, BaseModel)
         if model.__module__ == module.__name__
     ]
-    keys = {key for model in stored for key in model.model_fields}
+    keys = {
+        key
+        for model in stored
+        for key in (f.alias or name for name, f in model.model_fields.items())
+    }
     assert "steering" in keys and [key for key in keys if f"`{key}`" not in page] == []

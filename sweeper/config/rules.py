@@ -411,6 +411,7 @@ class Rules:
         texts = (*settings.derived.values(), *settings.require)
         has_other_use = any(spelling_of(name) in each.names for each in texts)
         has_other_use |= name in placeholders_of(settings.command or (), self.parameters)
+        # A key that is swept itself, such as `beta1` beside a new `beta2`, is not what was meant.
         if match and not has_other_use and match not in (*self.parameters, *settings.derived):
             fix = f"did you mean `{match}`? If the script does read `{name}`, add it to that file"
             self.add(path, f"{file} has no such key; {fix}")
@@ -419,13 +420,9 @@ class Rules:
 
     def _micro_batch(self, command: Sequence[str]) -> None:
         path, batch = ("micro_batch_of",), self.settings.micro_batch_of
-        if batch and "micro_batch" not in placeholders_of(command):
+        used = placeholders_of(command, self.parameters)
+        if batch and "micro_batch" not in used:
             self.add(path, "has no effect; pass {micro_batch} and {grad_accum} in the command")
-        elif batch and placeholders_of(command, self.parameters).isdisjoint(
-            ("grad_accum", str(batch), "overrides", "config_file")
-        ):
-            problem = "running out of memory would change the batch size that a trial trains with"
-            self.add(path, f"{problem}; pass {{grad_accum}} in the command too")
         if not isinstance(batch, str):
             return
         if batch not in self.parameters:
@@ -434,6 +431,11 @@ class Rules:
             self.add(path, f"`{batch}` has a `when`, but every trial needs a batch size; remove it")
         elif batch in self.space and not _holds_batch_sizes(self.space[batch]):
             self.add(path, f"`{batch}` must take only whole numbers above 0, as a batch size does")
+        elif {batch, "grad_accum", "overrides", "config_file"}.isdisjoint(
+            used
+        ) and "micro_batch" in used:
+            problem = f"after running out of memory, a trial would train on a smaller `{batch}`"
+            self.add(path, f"{problem}; pass {{grad_accum}} in the command too")
 
 
 def _fix_for(placeholder: str, known: Sequence[str]) -> str:

@@ -616,6 +616,11 @@ class Settings(Frozen):
                 f"the command never uses `{name}`; add {placeholder} to it, unless the script"
                 " reads it from `sweeper.current_trial()`"
             )
+        if isinstance(self.micro_batch_of, int) and "grad_accum" not in used:
+            yield (
+                "the command has {micro_batch} but no {grad_accum}, so the script must work out"
+                " for itself how many batches to accumulate"
+            )
         if self.n_jobs != 1 and "trial_dir" not in self.named_anywhere(command):
             yield (
                 "the command has no {trial_dir}, so trials that run side by side may overwrite"

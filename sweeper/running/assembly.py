@@ -109,10 +109,11 @@ class Run:
         if settings.gpus_per_trial == "auto":
             peaks = (trial.record.peak_gpu_memory for trial in study.trials if trial.values)
             self.gpus.sharing = GpuSharing(filter(None, peaks))
-        checks = SharedFiles(settings, study.trials, time.time()), EditedCode(study.trials)
+        version = self.source.version()
+        checks = SharedFiles(settings, study.trials, time.time()), EditedCode(study.trials, version)
         self.scheduler.policies = [self.gpus, Retries(settings.retries), *checks, *policies]
         identity, scratch = f"{opened.cwd} {program.identity}", str(opened.folder.scratch)
-        context = LaunchContext(identity, self.source.version(), scratch)
+        context = LaunchContext(identity, version, scratch)
         with ExitStack() as stack:
             server = stack.enter_context(closing(RpcServer(self.launcher.host)))
             control = stack.enter_context(closing(ControlChannel(opened))) if steerable else None

@@ -45,8 +45,8 @@ def reopen_trials(study: optuna.Study, trial_ids: Sequence[int]) -> bool:
         trials, values = models.TrialModel, models.TrialValueModel
         with _create_scoped_session(database.scoped_session) as session:
             session.query(values).filter(values.trial_id.in_(trial_ids)).delete()
-            running: dict[Any, Any] = {"state": TrialState.RUNNING, "datetime_complete": None}
-            session.query(trials).filter(trials.trial_id.in_(trial_ids)).update(running)
+            for row in session.query(trials).filter(trials.trial_id.in_(trial_ids)):
+                row.state, row.datetime_complete = TrialState.RUNNING, None
         _forget_cache(study)
     else:
         return False

@@ -24,13 +24,13 @@ from pathlib import Path
 from sweeper.config.settings import Settings
 from sweeper.errors import ConfigError
 from sweeper.study.layout import StudyFolder, owned_folders, shown
-from sweeper.study.manifest import Manifest, Origin, Unnamed, read_manifest
+from sweeper.study.manifest import Manifest, Origin, Unnamed, read_manifest, stored_origin
 from sweeper_workers.system import files
 
 _ROOT = "sweeps"
 _LITTER = {".DS_Store", "lost+found"}
 _BEFORE_THE_MANIFEST = {".lock", ".run", "journal.log", ".study.json.partial"}
-_SINCE_FORMAT_2 = {
+_SINCE_FORMAT_1 = [
     "confirm",
     "budget",
     "max_step",
@@ -38,7 +38,9 @@ _SINCE_FORMAT_2 = {
     "warm_start",
     "base_config",
     "slurm",
-}
+    "derived",
+    "require",
+]
 """A fingerprint leaves these settings out while unset, so that an older study is still its own."""
 
 _opened_unnamed: Counter[Path] = Counter()
@@ -94,7 +96,7 @@ def take_named(folder: StudyFolder, *, fresh: bool, warnings: list[str]) -> Plac
 
 
 def take_unnamed(settings: Settings, origin: Origin, *, fresh: bool, resumable: bool) -> Place:
-    """A new folder, unless the last run was this very one and was interrupted, or did nothing."""
+    """A new folder, unless the last run was this very one and was cut short, or did nothing."""
     identity = origin.objective or settings.objective or "command"
     if origin.hydra:
         identity = Path(identity.rpartition(":")[0]).name.removesuffix(".py")
@@ -113,7 +115,11 @@ def take_unnamed(settings: Settings, origin: Origin, *, fresh: bool, resumable: 
             continue
         parts = filter(None, (last, _unnamed_manifest(folder.confirmation)))
         interrupted = any(part.state in ("running", "interrupted") for part in parts)
-        if last.empty or (interrupted and not fresh and fingerprint and last.unnamed == unnamed):
+        is_same = bool(interrupted and fingerprint and last.unnamed == unnamed)
+        # To mend a doubt, the script or its settings have been edited.
+        is_mended = bool(last.doubt and resumable and number == taken[0])
+        is_mended &= last.origin.script == stored_origin(origin, Path(last.cwd)).script
+        if last.empty or ((is_same or is_mended) and not fresh):
             with suppress(InUse):
                 lock = FolderLock(folder)
                 if _unnamed_manifest(folder) == last:
@@ -184,7 +190,7 @@ def _fingerprint(settings: Settings, origin: Origin) -> str | None:
         text = origin.script.read_bytes()
     except OSError:
         return None
-    stated = {k: v for k, v in settings.to_plain().items() if v or k not in _SINCE_FORMAT_2}
+    stated = {k: v for k, v in settings.to_plain().items() if v or k not in _SINCE_FORMAT_1}
     described = json.dumps([origin.objective, origin.argv, stated, settings.env])
     return hashlib.sha256(text + described.encode()).hexdigest()[:16]
 

@@ -57,6 +57,7 @@ def test_a_node_must_see_the_same_code_and_working_directory(tmp_path):
         own_packages=("train",),
         endpoint=Endpoint(address=""),
         cwd=str(cwd),
+        scratch=str(cwd),
         sys_path=(str(cwd),),
         argv=(),
     )

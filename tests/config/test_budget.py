@@ -5,6 +5,8 @@ import pytest
 
 from sweeper.config.algorithms import Choice
 from sweeper.config.loading import settings_from
+from sweeper.config.names import direction_of
+from sweeper.config.script_values import left_out_of_defaults
 from sweeper.config.settings import BudgetSize
 
 BASE = """\
@@ -74,7 +76,38 @@ def test_a_default_that_a_command_cannot_draw_is_refused(mistakes):
     assert line.startswith("config.yaml:4: defaults.rate: is not in `space`")
 
 
-def test_an_accuracy_is_not_minimized_in_silence(load):
-    text = "command: train\nmetric: val_acc\n"
-    assert "set `direction: maximize`" in load(text).warnings()[0]
-    assert load(f"{text}direction: minimize").warnings() == []
+@pytest.mark.parametrize(
+    ("direction", "names"),
+    [
+        ("maximize", "val_acc val_iou mAP50 accuracy/top1 evalAccuracy val/mIoU dice psnr r2 f1"),
+        ("maximize", "recall@10 rollout/ep_rew_mean episodic_return eval_rougeL ndcg_5"),
+        ("minimize", "loss val/dice_loss top1_error mlogloss wer val_rmse perplexity"),
+        (None, "score value neg_loss acc_drop reward_std backtracking mapping"),
+    ],
+)
+def test_a_plain_name_gives_the_direction(load, direction, names):
+    assert {direction_of(name) for name in names.split()} == {direction}
+    text = f"command: train\nmetric: {names.split()[0]}\n"
+    assert load(text).direction == (direction or "minimize",)
+    assert load(f"{text}direction: minimize").direction == ("minimize",)
+
+
+@pytest.mark.parametrize(
+    ("command", "more", "own", "lacking"),
+    [
+        ("x {--lr} {--dropout}", "", ["dropout"], []),
+        ("x {overrides}", "", ["dropout"], []),
+        ("x {--lr} --dropout {dropout}", "", [], ["dropout"]),
+        ("x {--lr} {--dropout} {keep}", "derived: {keep: 1 - dropout}", [], ["dropout"]),
+        ("x {--lr} {--keep}", "derived: {keep: 1 - dropout}", ["dropout"], []),
+    ],
+)
+def test_defaults_leave_a_parameter_to_the_script_if_it_can_go_without(
+    load, mistakes, command, more, own, lacking
+):
+    space = "space: {lr: [1, 2], dropout: [0.1, 0.2], seed: [1, 2], depth: [3]}"
+    text = f"command: {command}\n{space}\ndefaults: {{lr: 1}}\n{more}\n"
+    assert left_out_of_defaults(load(text)) == (own, lacking)
+    if lacking:
+        (line,) = mistakes(f"{text}confirm: true")
+        assert line.startswith("config.yaml:3: defaults:") and line.endswith("add {dropout: ...}")

@@ -69,14 +69,50 @@ def test_torchrun_gets_a_gpu_for_each_rank(load, command, gpus):
     assert load(f"command: {command}").gpus_per_trial == gpus
 
 
-def test_unused_parameters_and_a_shared_port_or_output_folder_are_warned_of(load):
-    unused, port, shared = load(
-        "command: x {micro_batch} {grad_accum} --master_port 1\nmicro_batch_of: size\nn_jobs: 2\n"
+def test_an_unused_parameter_and_a_shared_output_folder_are_warned_of(load):
+    unused, shared = load(
+        "command: x {micro_batch} {grad_accum}\nmicro_batch_of: size\nn_jobs: 2\n"
         "space: {lr: [1], size: [8]}"
     ).warnings()
     assert "never uses `lr`" in unused
-    assert "a free port" in port
     assert "no {trial_dir}" in shared
+
+
+@pytest.mark.parametrize(
+    ("text", "fix"),
+    [
+        ("command: torchrun --master_port 1 x.py\nn_jobs: 2", "each gets a free port"),
+        ("command: x\nn_jobs: 2\nmetric: {name: loss, file: out/r.json}", '"{trial_dir}/r.json"'),
+        ("command: x {micro_batch}\nmicro_batch_of: b\nspace: {b: [8]}", "pass {grad_accum}"),
+        ("command: x\nn_jobs: 1000000", "from 1 to 1024"),
+    ],
+)
+def test_what_would_give_wrong_results_is_refused_with_its_fix(mistakes, text, fix):
+    (line,) = mistakes(text)
+    assert fix in line
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "key"),
+    [
+        ("base.yaml", "train: {output_dir: runs/a}", "train.output_dir"),
+        ("base.json", '{"out_dir": "out"}', "out_dir"),
+        ("base.toml", 'save_dir = "out"', "save_dir"),
+    ],
+)
+def test_one_output_folder_for_all_trials_is_refused(folder, load, mistakes, name, content, key):
+    (folder / name).write_text(content)
+    text = f"command: x {{config_file}}\nbase_config: {name}\n"
+    (line,) = mistakes(text)
+    assert line.endswith(f"add `derived: {{{key}: trial_dir}}`")
+    assert not load(text + line.split("`")[-2]).warnings()
+    assert not load(text.replace("x {", "x --out {trial_dir} {")).warnings()
+
+
+@pytest.mark.parametrize("value", ["null", "runs/${now}", "''"])
+def test_an_output_folder_that_the_script_makes_up_is_accepted(folder, load, value):
+    (folder / "base.yaml").write_text(f"output_dir: {value}\ndata_dir: data")
+    assert not load("command: x {config_file}\nbase_config: base.yaml").warnings()
 
 
 @pytest.mark.parametrize(
@@ -134,12 +170,13 @@ def test_a_placeholder_that_cannot_work_is_one_mistake_with_its_line(
     assert message in line
 
 
-def test_a_path_that_the_base_config_lacks_is_warned_of_with_the_nearest_key(folder, load):
+def test_a_path_that_the_base_config_lacks_is_refused_if_it_looks_misspelt(folder, load, mistakes):
     (folder / "base.json").write_text('{"optimizer": {"lr": 1, "beta": 1}}')
     text = "command: x {config_file}\nbase_config: base.json\n"
-    assert load(text + "space: {optimiser.lr: [1], beta: [1], optimizer.lr: [2]}").warnings() == [
-        "base.json has no `beta`, so the key is added; did you mean `optimizer.beta`?",
-        "base.json has no `optimiser.lr`, so the key is added; did you mean `optimizer.lr`?",
+    first, second = mistakes(text + "space: {optimiser.lr: [1], beta: [1]}")
+    assert "did you mean `optimizer.beta`?" in first and "did you mean `optimizer.lr`?" in second
+    assert load(text + "space: {dropout: [0]}").warnings() == [
+        "base.json has no `dropout`, so the key is added"
     ]
 
 

@@ -157,7 +157,7 @@ def test_the_verdict_is_told_in_a_sentence(tmp_path, monkeypatch, defaults, told
     monkeypatch.chdir(tmp_path)
     stage = Stage(tmp_path, defaults={"x": 0})
     table = {1: [0.15, 0.14, 0.16, 0.15, 0.15], 0: defaults}
-    searched = [stage.trial(0, 1, is_defaults=True), stage.trial(1, 2, params={"x": 1})]
+    searched = [stage.trial(0, 1, purpose="defaults"), stage.trial(1, 2, params={"x": 1})]
     runs = {
         Run(number, seed): stage.trial(0, outcome="complete" if value else "crash", seed=seed)
         for number, values in table.items()

@@ -41,7 +41,7 @@ BYSTANDER = """
                 assert not trial.should_prune()
             wait_for("go")
             open(f"past-{name}", "w").close()
-        return 1.0
+        return trial.params["x"]
 
     if __name__ == "__main__":
         settings = dict(name="demo", n_trials=3, n_jobs=2, space={"x": {"low": 0.0, "high": 1.0}})

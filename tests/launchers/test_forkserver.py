@@ -246,7 +246,8 @@ def test_a_commands_own_modules_are_preloaded_from_where_it_imports_them(project
     project.write(f"{folder}data.py", NOTES)
     project.write(f"{folder}train.py", "import data; print('pid:', data.PID)")
     command, space = [sys.executable, *run, "{x}"], {"x": [1]}
-    trials = project.run(command=command, metric="pid", space=space, n_trials=2, preload=["data"])
+    settings = {"direction": "min", "space": space, "n_trials": 2, "preload": ["data"]}
+    trials = project.run(command=command, metric="pid", **settings)
     assert trials[0]["values"] and trials[0]["values"] == trials[1]["values"]
 
 

@@ -39,6 +39,7 @@ def launch(project):
             objective=Reference(module="train", attribute="objective"),
             endpoint=Endpoint(address=f"ipc://{project.temporary}/nobody"),
             cwd=str(project.path),
+            scratch=str(project.temporary),
             sys_path=(str(project.path), *sys.path),
             argv=("train.py",),
             limits={"grace": 0.2},

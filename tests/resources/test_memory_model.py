@@ -63,7 +63,7 @@ def test_peaks_that_follow_no_law_rule_out_nothing_near_them():
 
 
 def test_what_the_user_asked_for_is_tried_whatever_is_predicted():
-    assert not history().rules_out(trial({"is_defaults": True}, batch=16, length=25), HOST)
+    assert not history().rules_out(trial({"purpose": "defaults"}, batch=16, length=25), HOST)
 
 
 def test_another_parameter_is_ignored_only_once_it_plainly_does_not_matter():

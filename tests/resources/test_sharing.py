@@ -154,7 +154,9 @@ def test_a_command_gets_its_peak_from_nvml_and_keeps_to_its_share(project, machi
         """,
     )
     command = ["sh", "-c", f"{sys.executable} train.py; true"]
-    [trial] = project.run(command=command, metric="fraction", n_trials=1, gpus_per_trial=0.5)
+    [trial] = project.run(
+        command=command, metric="fraction", direction="max", n_trials=1, gpus_per_trial=0.5
+    )
     assert (trial["values"], trial["peak_gpu_memory"]) == ([0.4], 1234)
 
 

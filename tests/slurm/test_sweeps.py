@@ -269,3 +269,16 @@ def test_a_job_with_a_faulty_gpu_gets_no_more_trials(project, slurm):
     # The line of a trial that was starting at that moment may come after the notice.
     assert len(re.findall(r"started .* on GPU 0", since_the_notice())) <= 1
     assert not slurm.ids("running") | slurm.ids("pending")
+
+
+def test_a_confirmation_runs_in_the_jobs_of_its_search(project, slurm):
+    source = """
+        import time
+
+        def objective(trial):
+            time.sleep(1 + 6 * (trial.number == 1 and trial.seed == 0))
+            return trial.suggest_float("x", 0, 1) + trial.seed / 1e9
+    """
+    project.run(source, slurm={}, n_jobs=2, n_trials=2, seed=0, confirm={"top": 2, "seeds": 2})
+    assert len(project.status()["confirmed"]["seeds"]) == 2
+    assert len(slurm.ids("all")) == 2

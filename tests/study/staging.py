@@ -32,7 +32,7 @@ def opened(project, *, fresh=False, allow_changes=False, **settings):
 
 def add_trial(study, outcome=Outcome.COMPLETE):
     """Returns its `x`."""
-    record = Record(owner=study.owner, seed=0, outcome=outcome, attempts=1)
+    record = Record(owner=study.manifest.owner, seed=0, outcome=outcome, attempts=1)
     trial = internals.take_up(study.study, internals.create_trial(study.study, record, None))
     study.folder.trial(trial.number).files.mkdir(parents=True)
     x = trial.suggest_float("x", 0, 1)
@@ -51,7 +51,8 @@ HELD = """
     import os, time
 
     def objective(trial):
-        x = trial.suggest_float("x", 0, 1)
+        trial.suggest_float("x", 0, 1)
+        x = trial.params["x"]
         open(f"began-{trial.number}", "w").close()
         while os.path.exists(f"hold-{trial.number}"):
             time.sleep(0.02)

@@ -8,7 +8,7 @@ from sqlalchemy.exc import OperationalError
 
 from sweeper.access.reading import load_study, read_study, recall
 from sweeper.errors import ConfigError, StorageError
-from sweeper.study import database as database_module
+from sweeper.storage import database as database_module
 from tests.study.conftest import PASSWORD
 from tests.study.staging import add_trial, contents, opened
 
@@ -36,7 +36,11 @@ def test_fresh_takes_a_new_name_and_keeps_it(project, database):
     for fresh in (False, True, False):
         with opened(project, storage=database, fresh=fresh) as study:
             add_trial(study)
-    assert (study.name, study.study.study_name, len(study.study.trials)) == ("demo", "demo-2", 2)
+    assert (study.manifest.name, study.study.study_name, len(study.study.trials)) == (
+        "demo",
+        "demo-2",
+        2,
+    )
     assert len(load_study("sweeps/demo.old").trials) == 1
     with (
         pytest.raises(ConfigError, match="name: was demo-2, is now other"),

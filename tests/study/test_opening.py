@@ -75,11 +75,11 @@ def test_fresh_moves_the_old_folder_aside_whatever_it_holds(project):
     for _ in range(2):
         with opened(project, fresh=True) as study:
             add_trial(study)
-    study.folder.manifest.write_text('{"format": 3}')
-    with pytest.raises(ConfigError, match=r"newer Sweeper \(format 3.*upgrade"):
+    study.folder.manifest.write_text('{"format": 99}')
+    with pytest.raises(ConfigError, match=r"newer Sweeper \(format 99.*upgrade"):
         open_config()
     with opened(project, fresh=True) as study:
-        assert (study.run, study.study.trials) == (0, [])
+        assert (study.manifest.run, study.study.trials) == (0, [])
     assert study.warnings == ["the earlier study is now in sweeps/demo.old-2"]
     assert len(load_study("sweeps/demo.old").trials) == 1
 
@@ -97,7 +97,7 @@ def test_a_start_that_ran_nothing_binds_nothing(project):
     with opened(project, objective="typo:objective", enqueue=[{"x": 0.5}]) as study:
         study.study.enqueue_trial({"x": 0.5})
     with opened(project, direction="maximize") as study:
-        assert (study.run, study.study.trials) == (0, [])
+        assert (study.manifest.run, study.study.trials) == (0, [])
         assert study.snapshot("running").directions == ("maximize",)
 
 

@@ -75,7 +75,11 @@ def test_a_study_follows_its_project_and_stays_with_it_when_moved_alone(project,
         assert recalled.settings.objective == f"{home}/train.py:objective"
         moved = open_study(recalled.settings, recalled.origin, folder=folder)
         moved.close("finished")
-        assert (moved.cwd, moved.run, moved.owner) == (home, 1, study.owner)
+        assert (moved.cwd, moved.manifest.run, moved.manifest.owner) == (
+            home,
+            1,
+            study.manifest.owner,
+        )
 
 
 def test_a_fresh_resume_from_elsewhere_keeps_the_working_directory(project, monkeypatch):

@@ -173,3 +173,18 @@ def test_a_study_stored_in_format_2_opens_whole_and_goes_on(project):
     assert (resumed["trials"][3]["values"], resumed["trials"][3]["attempts"]) == ([0.25], 2)
     assert {"paused", "interrupted"}.isdisjoint(outcomes(project, "study"))
     assert 3 < resumed["budget"]["spent"] <= resumed["budget"]["total"] == 5
+
+
+def test_a_confirmation_that_was_killed_in_format_2_goes_on_with_its_commands(project):
+    stored = Path(__file__).with_name("format-2-confirming")
+    shutil.copytree(stored, project.path, dirs_exist_ok=True)
+    before = project.trials("study/confirmation")
+    assert outcomes(project, "study/confirmation") == ["complete"] * 3 + ["interrupted"]
+
+    project.sweep("start", "c.yaml")
+    status = project.status("study")
+    assert [trial["params"]["x"] for trial in status["trials"]] == [0.75, 0.25, 0.5]
+    assert project.trials("study/confirmation")[:3] == before[:3]
+    assert len((project.path / "started").read_text().splitlines()) == 1 + 3
+    confirmed = status["confirmed"]
+    assert (confirmed["winner"], confirmed["against"], confirmed["verdict"]) == (1, 0, "better")

@@ -44,7 +44,9 @@ class Run:
     def __init__(self, source="v1", study=None, **settings):
         self.settings, self.source = settings_of(**settings), source
         self.opened = open_study(self.settings, Origin(objective="demo"), study=study)
-        self.sampling = Sampling(self.opened, self.settings.space)
+        self.sampling = Sampling(
+            self.opened.study, self.settings.space, self.opened.earlier_parameters
+        )
 
     def __enter__(self):
         return self
@@ -53,7 +55,7 @@ class Run:
         self.opened.close("finished")
 
     def begin(self, asks):
-        record = Record(owner=self.opened.owner, seed=0, source=self.source)
+        record = Record(owner=self.opened.manifest.owner, seed=0, source=self.source)
         trial = self.sampling.take_up(internals.create_trial(self.opened.study, record, None))
         self.opened.folder.trial(trial.number).files.mkdir(parents=True)
         for name, dimension in settings_of(space=asks).space.items():
@@ -65,7 +67,7 @@ class Run:
         ending = (
             {"outcome": Outcome.COMPLETE, "values": [result]} if is_value else {"outcome": result}
         )
-        self.sampling.tell(trial, Record(owner=self.opened.owner, seed=0, **ending))
+        self.sampling.tell(trial, Record(owner=self.opened.manifest.owner, seed=0, **ending))
 
     def draw(self, count, asks, score):
         drawn = []

@@ -37,6 +37,7 @@ class Stage:
             ended=now if outcome.has_ended else None,
             record=Record(**{"owner": "me", "seed": 1, "attempts": 1, **record}, outcome=outcome),
             folder=self.folder.trial(number) if own else None,
+            stored=optuna.trial.create_trial(state=optuna.trial.TrialState.RUNNING),
         )
 
     def study(self, *trials, state="running") -> StudySnapshot:

@@ -1,8 +1,8 @@
 import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
+from sweeper.analysis import advice
 from sweeper.study.record import Ladder, Misfit
-from sweeper.views import summary
 
 GIB = 2**30
 HALVED = (Ladder(name="micro_batch", kind="micro_batch", options=(4, 2, 1), position=1),)
@@ -24,28 +24,28 @@ HALVED = (Ladder(name="micro_batch", kind="micro_batch", options=(4, 2, 1), posi
 )
 def test_a_best_value_at_the_edge_of_its_range_is_pointed_out(stage, space, value, edge):
     hints = list(
-        summary.advice_on_ranges(stage.trial(0, 1.0, params={"x": value}), {"x": space}, 20)
+        advice.advice_on_ranges(stage.trial(0, 1.0, params={"x": value}), {"x": space}, 20)
     )
     assert [f"at the {edge} edge" in hint for hint in hints] == ([True] if edge else [])
 
 
 def test_running_out_of_memory_twice_points_to_the_remedies(stage):
     trials = [stage.trial(0, outcome="gpu_oom"), stage.trial(1, outcome="host_oom")]
-    assert not list(summary.advice_on_memory(trials[:1], {}))
-    (hint,) = summary.advice_on_memory(trials, {})
+    assert not list(advice.advice_on_memory(trials[:1], {}))
+    (hint,) = advice.advice_on_memory(trials, {})
     assert all(
         name in hint for name in ("trial.micro_batch", "trial.fallback", "memory_grows_with")
     )
-    (hint,) = summary.advice_on_memory(trials, {"command": "train"})
+    (hint,) = advice.advice_on_memory(trials, {"command": "train"})
     assert "`micro_batch_of`" in hint and "trial.micro_batch" not in hint
 
 
 def test_remedies_in_use_are_not_suggested(stage):
     misfits = (Misfit(rung=HALVED, on_gpu=True, capacity=None),)
     recovered = [stage.trial(n, 1.0, rung=HALVED, misfits=misfits) for n in range(2)]
-    (hint,) = summary.advice_on_memory(recovered, {})
+    (hint,) = advice.advice_on_memory(recovered, {})
     assert "memory_grows_with" in hint and "micro_batch" not in hint
-    assert not list(summary.advice_on_memory(recovered, {"memory_grows_with": ["batch"]}))
+    assert not list(advice.advice_on_memory(recovered, {"memory_grows_with": ["batch"]}))
 
 
 @pytest.mark.parametrize(
@@ -63,5 +63,5 @@ def test_peaks_say_how_many_trials_a_gpu_would_hold(stage, peak, share, expected
         stage.trial(n, 1.0, gpus=("0",), gpu_capacity=80 * GIB, peak_gpu_memory=size * GIB)
         for n, size in enumerate([1, peak])
     ]
-    hints = list(summary.advice_on_gpu_sharing(trials, {"gpus_per_trial": share}))
+    hints = list(advice.advice_on_gpu_sharing(trials, {"gpus_per_trial": share}))
     assert [expected in hint for hint in hints] == ([True] if expected else [])

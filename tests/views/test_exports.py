@@ -29,7 +29,7 @@ def test_the_best_changes_at_once_and_the_table_soon_after(stage, view):
     view.show(SweepBegan(stage.study()))
     assert best_json(stage) is None
     for number, value in enumerate([2.0, 1.0, 3.0]):
-        view.show(TrialEnded(stage.trial(number, value, params={"x": number}), number + 1))
+        view.show(TrialEnded(stage.trial(number, value, params={"x": number})))
     assert best_json(stage) == {"number": 1, "values": [1.0], "params": {"x": 1}}
     assert os.readlink(stage.folder.path / "best") == "trials/0001/files"
     wait_until(lambda: [row["value"] for row in rows(stage)] == ["2.0", "1.0", "3.0"])
@@ -38,7 +38,7 @@ def test_the_best_changes_at_once_and_the_table_soon_after(stage, view):
 def test_a_parameter_that_appears_late_gets_a_column(stage, view):
     view.show(SweepBegan(stage.study(stage.trial(0, 1.0, params={"b": 1}))))
     wait_until(lambda: rows(stage))
-    view.show(TrialEnded(stage.trial(1, 1.0, params={"a": 2}), 2))
+    view.show(TrialEnded(stage.trial(1, 1.0, params={"a": 2})))
     view.close()
     assert [(row["params_a"], row["params_b"]) for row in rows(stage)] == [("", "1"), ("2", "")]
 
@@ -64,7 +64,7 @@ def test_text_is_never_a_formula_and_numbers_stay_numbers(stage, view, value, ce
 
 def test_the_link_goes_when_another_folder_has_the_best_trial(stage, view):
     view.show(SweepBegan(stage.study(stage.trial(0, 2.0))))
-    view.show(TrialEnded(stage.trial(1, 1.0, own=False), 1))
+    view.show(TrialEnded(stage.trial(1, 1.0, own=False)))
     assert best_json(stage)["number"] == 1
     assert not (stage.folder.path / "best").is_symlink()
 

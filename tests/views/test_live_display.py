@@ -42,7 +42,7 @@ def test_the_columns_stay_in_place_from_one_trial_to_the_next(stage):
     state = DisplayState(stage.study())
     run(state, stage, 0)
     heading = picture(state)[-2]
-    state.apply(TrialEnded(stage.trial(0, 1.0), spent=1))
+    state.apply(TrialEnded(stage.trial(0, 1.0)))
     run(state, stage, 1, curve=())
     assert picture(state)[-2].split("gpu")[0] == heading.split("gpu")[0]
 
@@ -58,7 +58,7 @@ def test_output_breaks_a_trials_silence(stage):
 
 def test_time_left_allows_for_parallel_trials(stage):
     state = DisplayState(stage.study(stage.trial(0, 1.0)))
-    state.apply(TrialEnded(stage.trial(1, 0.5, params={"lr": 0.1}), spent=2))
+    state.apply(TrialEnded(stage.trial(1, 0.5, params={"lr": 0.1})))
     run(state, stage, 2)
     run(state, stage, 3)
     progress, tally, best = picture(state, later=4.5)[:3]

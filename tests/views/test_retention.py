@@ -63,3 +63,11 @@ def test_nothing_is_removed_through_a_link(stage, tmp_path, linked):
     before = sorted(outside.rglob("*"))
     kept(stage, 1, trial)
     assert sorted(outside.rglob("*")) == before != []
+
+
+def test_a_marked_link_outside_the_study_is_left_alone(stage, tmp_path):
+    trial = filled(stage.trial(0, outcome="pruned"))
+    (link := tmp_path / "latest.pt").symlink_to(trial.folder.files / "deep/model.pt")
+    (trial.folder.checkpoints / "latest").write_text(str(link))
+    kept(stage, 1, trial)
+    assert link.is_symlink() and not has_files(trial)

@@ -108,8 +108,8 @@ def shown_to_the_sampler(project, x):
     settings = load_config(config)
     opened = open_study(settings, Origin(config=config))
     try:
-        sampling = Sampling(opened, settings.space)
-        record = Record(owner=opened.owner, seed=0)
+        sampling = Sampling(opened.study, settings.space, opened.earlier_parameters)
+        record = Record(owner=opened.manifest.owner, seed=0)
         trial = sampling.take_up(internals.create_trial(opened.study, record, None))
         return [each.params["x"] for each in trial.study.get_trials(states=[TrialState.COMPLETE])]
     finally:

@@ -13,15 +13,16 @@ from sweeper.views.events import Notice
 class EditedCode(p.Policy):
     """People edit while a sweep runs, so this does not stop it. No verdict mixes two versions."""
 
-    def __init__(self, trials: Sequence[TrialSnapshot]) -> None:
+    def __init__(self, trials: Sequence[TrialSnapshot], version: str | None) -> None:
         sources = (trial.record.source for trial in reversed(trials) if trial.folder)
-        self._known = next(filter(None, sources), None)
+        self._known, self._version = next(filter(None, sources), version), version
 
     def hear(self, news: p.News, sweep: p.Sweep) -> Iterator[Notice]:
-        if isinstance(news, m.Launched) and news.source:
-            if self._known not in (None, news.source):
-                yield Notice(
-                    "the objective's source has changed since the latest trial, so results may not"
-                    " be comparable; each trial records the version it ran, and --fresh starts anew"
-                )
-            self._known = news.source
+        if isinstance(news, m.Launched):
+            self._version = news.source or self._version
+        if self._known and self._version and self._known != self._version:
+            yield Notice(
+                "the objective's source has changed since the latest trial, so results may not be"
+                " comparable; each trial records the version it ran, and --fresh starts anew"
+            )
+        self._known = self._version

@@ -20,7 +20,7 @@ _CHECKPOINT = re.compile(
     r"|(epoch|step|iter)[=_-]?\d+|\d+_steps)(?![a-z])[^/]*$"
 )
 """What training writes as it goes. A download, such as checkpoints/resnet.pth, does not match."""
-_MODEL = re.compile(r"(?i)(model|weights|policy|agent)[^/]*$|\.(pth?|safetensors|keras|h5|zip)$")
+_MODEL = re.compile(r"(?i)(model|weights|policy|agent)[^/]*$|\.zip$")
 
 
 class SharedFiles(p.Policy):
@@ -36,6 +36,8 @@ class SharedFiles(p.Policy):
         """By checkpoint: the latest trial that has read it, and when that trial ended."""
         self._models: dict[TrialId, str] = {}
         """The trials that have read a model that an earlier trial may have trained."""
+        self._downloads: set[str] = set()
+        """Files that the trial which wrote them has read too, as it would read a download."""
 
     def hear(self, news: p.News, sweep: p.Sweep) -> Iterator[m.Failed]:
         match news:
@@ -64,7 +66,9 @@ class SharedFiles(p.Policy):
             elif not read.is_inherited and other != id and ended > attempt.started:
                 seen = f"{other} and {id} ran side by side, and both wrote and read {path}"
                 yield self._doubt(seen, path, [other, id])
-        elif is_of_a_trial and _MODEL.search(path):
+        elif not read.is_inherited:
+            self._downloads.add(path)
+        elif is_of_a_trial and _MODEL.search(path) and path not in self._downloads:
             self._models[id] = path
 
     def _doubt(self, seen: str, path: str, trials: list[TrialId]) -> Doubt:

@@ -53,11 +53,14 @@ class UnreadParameters(p.Policy):
         listed = ", ".join(f"`{name}`" for name in names)
         if self._command:
             flags = " ".join(f"{{--{name}}}" for name in names)
-            seen, fix = "it is not in the command", f"Add {flags} to `command`"
+            seen, fix = "the command has no placeholder for that", f"Add {flags} to `command`"
         else:
-            seen, fix = "the objective never reads it", f'Read `trial.params["{names[0]}"]`'
+            seen, fix = (
+                "the objective does not read `trial.params`",
+                f'Read `trial.params["{names[0]}"]`',
+            )
         return (
-            f"{listed} never reaches the training: {seen}\n{fix}, or take it out of `space`. A"
+            f"the training never gets {listed}: {seen}\n{fix}, or take it out of `space`. A"
             " parameter that only counts repeats can be named `seed`."
         )
 

@@ -79,8 +79,9 @@ def _as_read(note: dict[str, Any], began: float) -> FileRead:
     """A log that has been added to still begins as it did, but for its closing brackets."""
     path, is_replaced = note["read"], False
     with contextlib.suppress(OSError):
-        is_touched = os.stat(path).st_mtime != note["written"]
-        is_replaced = is_touched and digest_of(sample_of(path, note["kept"])) != note["digest"]
+        if os.stat(path).st_mtime != note["written"]:
+            is_replaced = digest_of(sample_of(path, note["kept"])) != note["digest"]
+            is_replaced |= sample_of(path, note["kept"] + 1)[-2:].isdigit()  # A number goes on.
     written = note["written"]
     return FileRead(
         path=_shown(path), written=written, is_inherited=written < began, is_replaced=is_replaced

@@ -1,0 +1,208 @@
+"""Ordinary scripts that would give a wrong number, and correct ones that only look suspicious."""
+
+import json
+import textwrap
+
+import optuna
+import pytest
+
+from sweeper import load_study
+
+X = {"x": {"low": 0.0, "high": 1.0}}
+
+
+def sweep_script(project, source, *, status=0, command="python train.py {x}", **settings):
+    project.write("train.py", "import json, os, sys\n" + textwrap.dedent(source))
+    defaults = {"command": command, "metric": "val_loss", "space": X, "n_trials": 3}
+    return project.run(status=status, **defaults | settings)
+
+
+def outcomes(trials):
+    return [trial["outcome"] for trial in trials]
+
+
+RESUMES = """
+    x, folder = float(sys.argv[1]), (sys.argv[2:] or ["out"])[0]
+    os.makedirs(folder, exist_ok=True)
+    saved = sorted(os.listdir(folder))
+    loss = json.load(open(f"{folder}/{saved[-1]}"))["loss"] if saved else 4.0
+    loss = loss / 2 + x
+    json.dump({"loss": loss}, open(f"{folder}/NAME", "w"))
+    print("val_loss:", loss)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "python"), [("state.json", "python"), ("epoch_{len(saved)}.json", "python -B")]
+)
+def test_trials_that_feed_on_each_other_stop_and_the_mended_study_goes_on(project, name, python):
+    source, command = RESUMES.replace("NAME", name), f"{python} train.py {{x}}"
+    first, second = sweep_script(project, source, status=2, command=command)
+    assert (first["outcome"], second["outcome"], second["values"]) == ("complete", "doubted", None)
+    assert "trial 1 read out/" in project.last.stderr and "{trial_dir}" in project.last.stderr
+    assert "trial 1 read out/" in project.status()["doubt"]
+
+    trials = sweep_script(project, source, command=f"{command} {{trial_dir}}")
+    assert outcomes(trials) == ["complete", "doubted", "complete", "complete"]
+    assert all(t["values"] == [2 + t["params"]["x"]] for t in trials if t["values"])
+
+
+def test_try_shows_the_doubt_about_a_checkpoint_that_was_there_before(project):
+    project.write("out/state.json", '{"loss": 1.5}')
+    project.write(
+        "train.py",
+        "import json, os, sys\n" + textwrap.dedent(RESUMES).replace("NAME", "state.json"),
+    )
+    project.config(command="python train.py {x}", metric="val_loss", space=X)
+    assert "was there before it" in project.sweep("try", "demo.yaml", status=2).stderr
+
+
+def test_caches_logs_counters_and_a_model_that_each_trial_reloads_stop_nothing(project):
+    source = """
+        x = float(sys.argv[1])
+        os.makedirs("checkpoints", exist_ok=True)
+        for once in ("data.pt", "checkpoints/resnet18.pth"):
+            if not os.path.exists(once):
+                open(once, "w").write("0.25")
+            float(open(once).read())
+        count = int(open("number").read()) if os.path.exists("number") else 0
+        open("number", "w").write(str(count + 1))
+        for table in ("all.json", "results.json"):
+            rows = json.load(open(table)) if os.path.exists(table) else []
+            json.dump([x, *rows] if "results" in table else [*rows, x], open(table, "w"), indent=1)
+        print(x, file=open("journal.txt", "a+"))
+        open("best.pt", "w").write(str(x))
+        print("val_loss:", round(float(open("best.pt").read()) / 10))
+    """
+    assert outcomes(sweep_script(project, source, n_trials=4)) == ["complete"] * 4
+
+
+PARSES = """
+    import argparse, random
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--rate", type=float, default=0.5)
+    arguments, rest = parser.parse_known_args()
+    USE
+    print("val_loss:", arguments.rate + random.random())
+"""
+
+
+@pytest.mark.parametrize("python", ["python", "python -B"])
+def test_a_flag_that_the_script_drops_stops_the_first_trial_however_noisy(project, python):
+    source = PARSES.replace("USE", "")
+    project.write("train.py", textwrap.dedent(source))
+    settings = {"metric": "val_loss", "space": X, "n_trials": 2, "enqueue": [{"x": 0.25}]}
+    assert outcomes(project.run(command=f"{python} train.py --lr {{x}}", status=2, **settings)) == [
+        "doubted"
+    ]
+    assert "no flag --lr" in project.last.stderr
+    trials = project.run(command=f"{python} train.py --rate {{x}}", **settings)
+    assert outcomes(trials) == ["doubted", "complete", "complete"]
+    assert trials[1]["params"] == {"x": 0.25}
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "arguments.rate = float(rest[1])",
+        "parser.add_argument('--lr'); parser.parse_args()",
+        "import sys; arguments.rate = float(sys.argv[2])",
+    ],
+)
+def test_a_flag_that_the_script_reads_in_a_second_step_is_no_doubt(project, use):
+    project.write("train.py", textwrap.dedent(PARSES).replace("USE", use))
+    trials = project.run(command="python train.py --lr {x}", metric="val_loss", space=X, n_trials=1)
+    assert outcomes(trials) == ["complete"]
+
+
+@pytest.mark.parametrize("storage", [None, "sqlite:///study.db"])
+def test_the_values_of_identical_runs_are_withdrawn_from_the_storage(project, storage):
+    source = """
+        for epoch in range(1, 5):
+            print("val_loss:", RATE + 1 / epoch)
+    """
+    settings = {"storage": storage, "n_trials": 6}
+    trials = sweep_script(project, source.replace("RATE", "-1"), status=2, **settings)
+    assert outcomes(trials) == ["doubted"] * 5 and "the very same run" in project.last.stderr
+    assert json.loads((project.path / "sweeps/demo/best.json").read_text()) is None
+    assert not load_study("sweeps/demo").get_trials(states=[optuna.trial.TrialState.COMPLETE])
+
+    trials = sweep_script(project, source.replace("RATE", "float(sys.argv[1])"), **settings)
+    assert outcomes(trials)[5:] == ["complete"] * 6
+    assert load_study("sweeps/demo").best_value == min(t["params"]["x"] for t in trials[5:]) + 0.25
+
+
+@pytest.mark.parametrize("storage", [None, "sqlite:///study.db"])
+def test_a_climbing_metric_asks_for_its_direction_and_keeps_its_trial(project, storage):
+    source = """
+        for epoch in range(1, 5):
+            print("quality:", float(sys.argv[1]) - 1 / epoch)
+    """
+    settings = {"metric": "quality", "storage": storage, "enqueue": [{"x": 0.99}, {"x": 0.0}]}
+    for _ in range(2):
+        assert outcomes(sweep_script(project, source, status=2, **settings)) == ["complete"]
+        assert "\n  direction: maximize\n" in project.last.stderr
+    assert project.status()["best"] is None
+
+    sweep_script(project, source, direction="maximize", n_trials=2, **settings)
+    assert (project.status()["best"]["number"], load_study("sweeps/demo").best_value) == (0, 0.74)
+
+
+def test_from_python_a_doubt_is_a_config_error_and_an_unnamed_study_goes_on(project):
+    script = """
+        import sweeper
+
+        try:
+            sweeper.Sweeper(command="echo y={x}", metric="y", space={"x": [1, 2]}, MORE).run(2)
+        except sweeper.ConfigError as error:
+            print(error)
+    """
+    assert (
+        'direction="maximize"'
+        in project.python(project.write("s.py", script.replace("MORE", ""))).stdout
+    )
+    project.python(project.write("s.py", script.replace("MORE", "direction='maximize'")))
+    assert [path.name for path in (project.path / "sweeps").iterdir()] == ["command"]
+    assert outcomes(project.trials("sweeps/command")) == ["complete"] * 2
+
+
+def test_derived_values_reach_the_config_and_the_flags_and_follow_the_folder(project):
+    project.write("base.json", '{"x": 1, "min_x": 1, "output_dir": "out", "seed": 0}')
+    source = """
+        config = json.load(open(sys.argv[1]))
+        if "--resume" not in sys.argv:
+            open(config["output_dir"] + "/last.pt", "w").close()
+            sys.exit(1)
+        print("val_loss:", config["min_x"] + config["seed"])
+    """
+    derived = {"min_x": "x / 10", "output_dir": "trial_dir", "seed": "seed"}
+    derived["resume"] = "exists(trial_dir + '/last.pt')"
+    [trial] = sweep_script(
+        project,
+        source,
+        command="python train.py {config_file} {--resume}",
+        base_config="base.json",
+        derived=derived,
+        require="x > 0.99",
+        n_trials=1,
+        retries=1,
+        seed=5,
+    )
+    x = trial["params"]["x"]
+    assert x > 0.99 and trial["values"] == [x / 10 + 5]
+    assert (trial["derived"]["min_x"], trial["derived"]["resume"]) == (x / 10, True)
+    assert (project.path / "sweeps/demo/best/last.pt").exists()
+
+
+def test_an_edit_of_an_imported_module_is_noticed_and_no_verdict_mixes_two(project):
+    project.write("model.py", "OFFSET = 0")
+    source = """
+        import random, model
+        print("val_loss:", float(sys.argv[1]) + model.OFFSET + random.random() / 100)
+    """
+    sweep_script(project, source, n_trials=1, confirm={"seeds": 2}, enqueue=[{"x": 0.5}])
+    assert "changed" not in project.last.stderr
+    project.write("model.py", "OFFSET = 100")
+    done = project.sweep("confirm", "demo.yaml", "--seeds", 3, "--json")
+    assert "begins anew, because the objective has changed" in done.stderr
+    assert json.loads(done.stdout)["candidates"][0]["values"] == pytest.approx([100.5] * 3, abs=0.1)
