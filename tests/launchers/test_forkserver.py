@@ -202,32 +202,6 @@ def test_a_fork_server_that_has_settled_shares_huge_pages_but_no_writes(project)
     assert noted("huge")[-1] > 0
 
 
-def can_copy_pages_early():
-    with mmap.mmap(-1, 2**12, flags=mmap.MAP_PRIVATE) as memory, contextlib.suppress(OSError):
-        memory.madvise(23)  # MADV_POPULATE_WRITE
-        return os.access("/proc/self/pagemap", os.R_OK)
-    return False
-
-
-@pytest.mark.parametrize("size", [2**23, 2**26])
-def test_a_bounded_part_of_what_trials_write_to_is_copied_early_and_unchanged(project, size):
-    if not can_copy_pages_early():
-        pytest.skip("needs Linux 5.14")
-    project.write("data.py", f"ROWS = bytearray(b'x') * {size}")
-    source = """
-        import data, psutil
-        def objective(trial):
-            trial.set_user_attr("own", psutil.Process().memory_full_info().uss)
-            intact = data.ROWS.count(b"x")
-            data.ROWS[::2**12] = bytes(len(data.ROWS) // 2**12)
-            return intact
-    """
-    trials = project.run(source, n_trials=10, preload=["data"])
-    assert [trial["values"] for trial in trials] == [[size]] * 10
-    early = noted("own")[-1] - min(noted("own"))
-    assert early > 0.9 * size if size <= 2**23 else early < 0.6 * size
-
-
 def test_new_memory_is_charged_to_the_trial_that_fills_it_and_to_no_other(project):
     project.write("data.py", "import mmap; ROWS = mmap.mmap(-1, 2**24, flags=mmap.MAP_PRIVATE)")
     source = """

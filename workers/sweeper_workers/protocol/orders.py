@@ -182,12 +182,6 @@ class StaleImport(Message):
     variables: tuple[str, ...]
 
 
-class CopiedPages(Message):
-    """The forked memory that a trial wrote to, and that the next one will probably write to."""
-
-    spans: str
-
-
 class Delivered(Message):
     """The coordinator has this rank's result."""
 

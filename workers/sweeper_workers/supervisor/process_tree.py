@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from functools import cache
 
 from sweeper_workers.protocol.orders import (
-    CopiedPages,
     Delivered,
     Ended,
     GpuPeak,
@@ -69,7 +68,6 @@ class ProcessTree:
     ) -> None:
         self.token = order.token
         self.ranks: list[Rank] = []
-        self.copied: CopiedPages | None = None
         self._order = order
         self._job = setup.job.model_copy(update={"limits": order.limits or setup.job.limits})
         self._shares_data = setup.shares_data
@@ -131,8 +129,6 @@ class ProcessTree:
                     case StaleImport():
                         self._launcher.send(note)
                         self.stop("stale", now, kill=True)
-                    case CopiedPages():
-                        self.copied = note
                     case Delivered():
                         rank.done = note
             if rank.process.status is not None and rank not in self._exited:

@@ -7,7 +7,7 @@ import shutil
 import socket
 import time
 
-from sweeper_workers.protocol.orders import CopiedPages, Exit, Start, Started, Stop, WorkerSetup
+from sweeper_workers.protocol.orders import Exit, Start, Started, Stop, WorkerSetup
 from sweeper_workers.protocol.wire import Channel
 from sweeper_workers.supervisor.process_tree import ProcessTree, Rank
 from sweeper_workers.system import interpreters, processes, signals
@@ -27,7 +27,6 @@ class Supervisor:
         self._attempt: ProcessTree | None = None
         self._spares: list[Rank] = []
         """The next attempt's processes: started and connected, but yet to run any user code."""
-        self._copied: CopiedPages | None = None
         self._told_to_exit = False
 
     def run(self) -> None:
@@ -77,7 +76,7 @@ class Supervisor:
                 attempt.begin(ranks, time.monotonic())
                 self._start_spares()
         if ended := attempt.supervise(time.monotonic()):
-            self._attempt, self._copied = None, self._copied or attempt.copied
+            self._attempt = None
             self._launcher.send(ended)
 
     def _ranks(self) -> list[Rank]:
@@ -103,7 +102,7 @@ class Supervisor:
                 channel.close()
             if self._attempt:
                 self._attempt.close()
-            Runner(Channel(theirs), self._setup, self._copied).run()
+            Runner(Channel(theirs), self._setup).run()
 
         with theirs:
             return Rank(processes.fork(become_trial), Channel(ours))

@@ -21,7 +21,6 @@ from sweeper_workers.command.site import sweeper_watch
 from sweeper_workers.protocol.job import MASKS, TRIAL_VARIABLE, Command, Pickled
 from sweeper_workers.protocol.messages import Result
 from sweeper_workers.protocol.orders import (
-    CopiedPages,
     Delivered,
     GpuPeak,
     ObjectiveStarted,
@@ -30,7 +29,7 @@ from sweeper_workers.protocol.orders import (
     WorkerSetup,
 )
 from sweeper_workers.protocol.wire import Channel, Message, encode
-from sweeper_workers.system import files, memory, pages, processes, signals
+from sweeper_workers.system import files, memory, processes, signals
 from sweeper_workers.trial import failures, loading, plain, shutdown, switches
 from sweeper_workers.trial.client import Client, Credentials, set_current
 from sweeper_workers.trial.connection import Connection, Dismissed
@@ -47,11 +46,7 @@ class Terminated(BaseException):
 class Runner:
     """The main program of a trial's process, or of one of its ranks."""
 
-    def __init__(
-        self, channel: Channel, setup: WorkerSetup, copied: CopiedPages | None = None
-    ) -> None:
-        """`copied` is what an earlier fork of the same supervisor reported."""
-        self._copied = copied
+    def __init__(self, channel: Channel, setup: WorkerSetup) -> None:
         self._supervisor = channel
         self._supervisor_lock = threading.RLock()
         self._job = setup.job
@@ -86,8 +81,6 @@ class Runner:
         self._connection.open()
         shutdown.disown_inherited()
         self._last_inherited = next(reversed(sys.modules))
-        if self._copied:
-            pages.copy_now(self._copied.spans)
         self._gauge = memory.Gauge(self._pid)
 
     def _enter(self, order: Start) -> None:
@@ -205,8 +198,6 @@ class Runner:
                 result = self._explain(error)
                 self._connection.call(result.model_copy(update=details))
         self._watch.share()
-        if self._job.fork and not self._copied:
-            self._tell(CopiedPages(spans=pages.copied_from_parent()))
         failed, signalled = result.failure is not None, bool(details["signals"])
         self._tell(Delivered(failed=failed, signalled=signalled, peak_memory=self._gauge.host()))
 
