@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import copy
-import sys
-import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import optuna
 from optuna.distributions import CategoricalDistribution
@@ -17,11 +13,6 @@ from sweeper.access.opening import quietly
 from sweeper.access.snapshot import StudySnapshot
 
 FEWEST_RESULTS = 4
-
-_PACKAGE = "optuna.importance"
-_FORESTS = "sklearn.ensemble"
-_importing = threading.Lock()
-"""The server of the live page works on several studies at once, and they share `sys.modules`."""
 
 
 def importances(study: StudySnapshot) -> list[dict[str, float]]:
@@ -38,8 +29,9 @@ def _importance(study: StudySnapshot, objective: int) -> dict[str, float]:
     def loss(trial: FrozenTrial) -> float:
         return float(sign * trial.values[objective])
 
-    with _importing, _scikit_learn_hidden():
-        from optuna.importance import get_param_importances
+    # This import is slow, because Optuna's package loads scikit-learn where that is installed.
+    from optuna.importance import get_param_importances
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         weights = get_param_importances(_hashable(study.study), target=loss, normalize=False)
@@ -67,23 +59,3 @@ def _hashable(study: optuna.Study) -> optuna.Study:
             trial.distributions[name] = CategoricalDistribution(range(len(awkward[name].choices)))
         indexed.add_trial(trial)
     return indexed
-
-
-@contextmanager
-def _scikit_learn_hidden() -> Iterator[None]:
-    """Spares the import of scikit-learn, which takes seconds and 100 MB.
-
-    Optuna's package imports it, where it is installed, for other evaluators than the default. The
-    copy that is imported without it is forgotten again, so that the user's code gets a whole one.
-    """
-    if _PACKAGE in sys.modules or _FORESTS in sys.modules:
-        yield
-        return
-    lazy_package = optuna.importance
-    sys.modules[_FORESTS] = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        for name in [_FORESTS, *(name for name in list(sys.modules) if name.startswith(_PACKAGE))]:
-            del sys.modules[name]
-        optuna.importance = lazy_package

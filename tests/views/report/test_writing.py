@@ -1,8 +1,6 @@
 import json
 import re
 
-import pytest
-
 from sweeper.study.metrics import Measurement
 from sweeper.views.report import write_report
 
@@ -11,7 +9,7 @@ def data_in(path):
     return json.loads(re.search('type="application/json">(.*?)</script>', path.read_text())[1])
 
 
-def test_sweep_report_writes_the_page_again_and_loads_no_heavy_library(project):
+def test_sweep_report_writes_the_page_again_and_loads_neither_torch_nor_plotly(project):
     project.run(
         """
         def objective(trial):
@@ -23,7 +21,7 @@ def test_sweep_report_writes_the_page_again_and_loads_no_heavy_library(project):
     report.unlink()
     done = project.python("-X", "importtime", "-m", "sweeper", "report", "sweeps/demo")
     assert "sweeps/demo/report.html" in done.stdout
-    assert not re.search(r"\| +(sklearn|scipy|torch|plotly\.\w+)$", done.stderr, re.MULTILINE)
+    assert not re.search(r"\| +(torch|plotly\.\w+)$", done.stderr, re.MULTILINE)
     assert dict(data_in(report)["importances"][0]).keys() == {"x", "idle"}
 
 
@@ -63,18 +61,3 @@ def test_curves_of_large_files_span_the_whole_training_and_say_what_is_left_out(
     assert "12 of 202 metrics; at most 150 evenly spaced points" in dense["note"]
     monkeypatch.setattr("sweeper.views.report.curves.MOST_BYTES", len(content))
     assert "1 of 2 trials" in data_in(write_report(stage.study(*trials)))["curves"][0]["note"]
-
-
-@pytest.mark.slow
-def test_optunas_other_importance_evaluators_still_work_after_a_report(project):
-    pytest.importorskip("sklearn")
-    project.write(
-        "main.py",
-        """
-        import optuna, sweeper
-
-        study = sweeper.Sweeper(lambda trial: trial.suggest_float("x", 0, 1), n_trials=5).run()
-        print(optuna.importance.FanovaImportanceEvaluator().evaluate(study).keys())
-        """,
-    )
-    assert project.python("main.py").stdout.endswith("(['x'])\n")
