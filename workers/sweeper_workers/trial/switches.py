@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import os
 import random
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from sweeper_workers.command.site import sitecustomize
@@ -101,8 +99,7 @@ def _lowered_threads(threads: int) -> int | None:
 
 
 def _apply_torch(torch: Any, values: dict[str, Any], seed: int) -> None:
-    with _without_stacks():
-        torch.manual_seed(seed)
+    torch.manual_seed(seed)
     if not values:
         return
     torch.set_default_dtype(getattr(torch, values["dtype"]))
@@ -115,19 +112,6 @@ def _apply_torch(torch: Any, values: dict[str, Any], seed: int) -> None:
     for path, value in values["flags"].items():
         if getattr(*_locate(torch, path)) != value:
             setattr(*_locate(torch, path), value)
-
-
-@contextlib.contextmanager
-def _without_stacks() -> Iterator[None]:
-    """torch's seeding formats the stack for each kind of device, which is most of its cost."""
-    had = vars(sys).get("tracebacklimit")
-    sys.tracebacklimit = 0
-    try:
-        yield
-    finally:
-        del sys.tracebacklimit
-        if had is not None:
-            sys.tracebacklimit = had
 
 
 def _locate(root: Any, path: str) -> tuple[Any, str]:
