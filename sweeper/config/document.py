@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import warnings
 from contextlib import suppress
@@ -14,7 +13,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
-from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.reader import Reader, ReaderError
 
 from sweeper.config.readers import MAX_DEPTH, Invalid, KeyPath, Mistake, Mistakes
 
@@ -35,14 +34,6 @@ _YAML_1_1_BOOLEANS = {
 
 _PASTED_SPACES = re.compile(r"(?:^|(?<=[:,-]))[ \xa0]+", re.MULTILINE)
 """Web pages put no-break spaces where YAML needs plain ones."""
-
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 @dataclass
@@ -74,7 +65,7 @@ def read_document(path: Path) -> Document:
         raise Invalid(f"cannot be read ({error.strerror}); give the path of a YAML file") from None
     if len(content) > MAX_FILE_SIZE:
         raise Invalid("is larger than 1 MiB, the limit for a config; is this the right file?")
-    document = parse(_decode(content))
+    document = parse(_PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), _decode(content)))
     if not document.values:
         raise Invalid("is empty; begin with a line such as `objective: train.py:objective`")
     if not isinstance(document.values, dict):
@@ -98,8 +89,9 @@ def parse(text: str, path: KeyPath = ()) -> Document:
     except MarkedYAMLError as error:
         raise _syntax_mistake(error, text) from None
     except ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise _at(line, f"holds the control character U+{error.character:04X}; remove it") from None
+        line = len(text[: error.position + 1].splitlines())
+        fix = "remove it" if error.character else "save the file as UTF-8"
+        raise _at(line, f"holds the control character U+{error.character:04X}; {fix}") from None
     except RecursionError:
         raise Invalid(f"is nested more than {MAX_DEPTH} deep, the limit for a config") from None
     except (AssertionError, ValueError, OverflowError) as error:
@@ -109,21 +101,16 @@ def parse(text: str, path: KeyPath = ()) -> Document:
 
 
 def _decode(content: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), None)
-    if encoding is None and b"\0" in content[:2]:
-        encoding = "utf-16-le" if content[0] else "utf-16-be"
     try:
-        text = content.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+        return str(_Decoder(content).prefix(len(content))).removesuffix("\0")
+    except ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
         raise _at(line, "is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
-    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    return _PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), text)
 
 
 def _syntax_mistake(error: MarkedYAMLError, text: str) -> Invalid:
     mark = error.problem_mark or error.context_mark
-    nearby = [line.strip(" ") for line in text.split("\n")[max(mark.line - 1, 0) : mark.line + 1]]
+    nearby = [line.strip(" ") for line in text.splitlines()[max(mark.line - 1, 0) : mark.line + 1]]
     if any(line.startswith("```") for line in nearby):
         fix = "remove Markdown's ``` lines"
     elif any(line.startswith(("//", "/*")) for line in nearby):
@@ -150,6 +137,13 @@ def _too_large() -> Invalid:
         f"holds more than {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters with its aliases"
         " written out, the limit for a config; keep data in a file of its own"
     )
+
+
+class _Decoder(Reader):
+    """The YAML library's own way from bytes to text, which it ends with a null character."""
+
+    def check_printable(self, data: Any) -> None:
+        """`parse` makes this check, because there the line of a control character is known."""
 
 
 class _BoundedComposer(Composer):

@@ -22,8 +22,7 @@ space:
 AS_SAVED = {
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 with no mark": CLEAN.encode("utf-16-be"),
-    "utf-32": CLEAN.encode("utf-32"),
+    "cr": CLEAN.replace("\n", "\r"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "no-break spaces": CLEAN.replace(": ", ":\xa0").replace("  ", "\xa0\xa0"),
     "markers": f"---\n{CLEAN}---\n",
@@ -65,6 +64,8 @@ REFUSED = {
     "config.yaml:3: seed: is already set on line 2": f"{HEAD}seed: 1\nseed: 2",
     "config.yaml:2: is not UTF-8": f"{HEAD}name: café".encode("latin-1"),
     "config.yaml:2: holds the control character U+001B": f"{HEAD}name: \x1b[2J",
+    "U+0000; save the file as UTF-8": HEAD.encode("utf-32"),
+    "config.yaml:1: holds the control character U+0000; save": HEAD.encode("utf-16-le"),
     "config.yaml:3: a second document": f"{HEAD}---\nseed: 1",
     "config.yaml:1: the tag `python/name:os.getcwd`": "seed: !!python/name:os.getcwd ''",
     "undefined alias": "seed: *nowhere",
