@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sweeper.errors import ConfigError, SweeperError
-from sweeper.launchers.early_start import early_interpreter
 
 if TYPE_CHECKING:
     from sweeper.views.events import View
@@ -59,11 +58,10 @@ def start(
 ) -> None:
     """Run a study, or go on with it."""
     views = _detached() if detach else ()
-    with early_interpreter():
-        from sweeper.cli import run_commands
+    from sweeper.cli import run_commands
 
-        options = run_commands.Options(fresh, allow_changes, retry_failed, views=views)
-        run_commands.start(config, _assignments(sets, n_trials, n_jobs), options)
+    options = run_commands.Options(fresh, allow_changes, retry_failed, views=views)
+    run_commands.start(config, _assignments(sets, n_trials, n_jobs), options)
 
 
 @app.command()
@@ -79,11 +77,10 @@ def resume(
 ) -> None:
     """Go on with a study, from its folder alone."""
     views = _detached() if detach else ()
-    with early_interpreter():
-        from sweeper.cli import run_commands
+    from sweeper.cli import run_commands
 
-        options = run_commands.Options(fresh, allow_changes, retry_failed, views=views)
-        run_commands.resume(study, _assignments(sets, n_trials, n_jobs), options)
+    options = run_commands.Options(fresh, allow_changes, retry_failed, views=views)
+    run_commands.resume(study, _assignments(sets, n_trials, n_jobs), options)
 
 
 @app.command()

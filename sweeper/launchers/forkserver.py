@@ -10,14 +10,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from sweeper.errors import ConfigError
-from sweeper.launchers import early_start
 from sweeper.launchers.base import LaunchContext, LauncherEvent, LauncherFailed, LauncherNotice
 from sweeper.launchers.preload_plan import LibraryWatch, PreloadCache, PreloadPlan
 from sweeper_workers.protocol.job import Command, Job
 from sweeper_workers.protocol.orders import (
     AddSupervisor,
     Imports,
-    LateEnvironment,
     PreloadFailed,
     Preloading,
     StaleImport,
@@ -177,18 +175,12 @@ class ForkServerClient:
 
     def _start(self, role: str) -> Channel:
         environment = {**self._environment, **self.masks}
-        if early := early_start.take(environment):
-            popen, channel = early.popen, Channel(early.socket)
-            late = dict(environment.items() - early.environment.items())
-            channel.send(LateEnvironment(variables=late, log=str(self._log)))
-        else:
-            with self._log.open("ab") as log:
-                streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-                options = {} if self._job.foreground else streams
-                popen, ours = interpreters.start(role, environment, **options)
-            channel = Channel(ours)
+        with self._log.open("ab") as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            options = {} if self._job.foreground else streams
+            popen, ours = interpreters.start(role, environment, **options)
         self._children.append(processes.Child(popen.pid, popen))
-        return close_in_forks(channel)
+        return close_in_forks(Channel(ours))
 
     def _setup(self) -> WorkerSetup:
         left_out, unfit = tuple(self._plan.left_out), tuple(self._plan.unfit)

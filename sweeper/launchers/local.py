@@ -21,7 +21,6 @@ from sweeper.launchers.base import (
     Lost,
     ResourceRequest,
 )
-from sweeper.launchers.early_start import DEFAULT_VARIABLES
 from sweeper.launchers.forkserver import ForkServerClient
 from sweeper.resources.gpus import (
     find_gpus,
@@ -211,7 +210,7 @@ class LocalLauncher:
             for name, value in self._environ.items()
             if not any(fnmatchcase(name, pattern) for pattern in hidden)
         }
-        environment = {**DEFAULT_VARIABLES, **inherited, **job.env}
+        environment = {"PYTHONFAULTHANDLER": "1", **inherited, **job.env}
         if self._needs.gpus == "none":
             environment |= masks_for((), environment)
         share = max(1, self._cores // (self.jobs * job.ranks))

@@ -19,7 +19,6 @@ from sweeper.coordinator.rpc_server import RpcServer
 from sweeper.coordinator.tasks import Tasks
 from sweeper.coordinator.trial_store import Hooks, TrialStore
 from sweeper.errors import Doubt, SweeperError
-from sweeper.launchers import early_start
 from sweeper.launchers.base import LaunchContext, Launcher, ResourceRequest
 from sweeper.launchers.local import LocalLauncher
 from sweeper.objective.source import Source
@@ -47,8 +46,6 @@ def make_launcher(program: Program) -> Launcher:
         preload=settings.preload,
         shares_gpus=settings.gpus_per_trial == "auto",
     )
-    if settings.ray or settings.slurm is not None:
-        early_start.discard()
     if settings.ray:
         from sweeper.launchers.ray_launcher import RayLauncher
 

@@ -224,30 +224,7 @@ def test_a_commands_own_modules_are_preloaded_from_where_it_imports_them(project
     assert trials[0]["values"] and trials[0]["values"] == trials[1]["values"]
 
 
-HOW_IT_STARTED = """
-import os, sys, psutil
-def objective(trial):
-    coordinator = psutil.Process().parents()[2]
-    trial.set_user_attr("children", len(coordinator.children()))
-    trial.set_user_attr("threads", os.environ["OMP_NUM_THREADS"])
-    trial.set_user_attr("set late", "OMP_NUM_THREADS" not in psutil.Process().environ())
-    return sys.flags.optimize
-"""
-
-
-@pytest.mark.parametrize("optimize", [0, 1])
-def test_an_early_fork_server_is_used_only_if_the_settings_can_still_take_effect(
-    project, monkeypatch, optimize
-):
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    env = {"OMP_NUM_THREADS": 3} | ({"PYTHONOPTIMIZE": 1} if optimize else {})
-    project.python("-m", "sweeper", "start", project.config(HOW_IT_STARTED, n_trials=1, env=env))
-    [trial] = load_study("sweeps/demo").trials
-    assert trial.value == optimize
-    assert (noted("children"), noted("threads")) == ([1], ["3"])
-    assert noted("set late") == [not optimize]
-
-
-def test_a_bad_config_leaves_no_early_fork_server(project):
-    project.python("-m", "sweeper", "start", project.config(n_trails=1), status=2)
-    assert not project.processes()
+def test_variables_that_python_reads_at_its_start_take_effect(project):
+    source = "import sys\ndef objective(trial): return sys.flags.optimize"
+    [trial] = project.run(source, n_trials=1, env={"PYTHONOPTIMIZE": 1})
+    assert trial["values"] == [1]

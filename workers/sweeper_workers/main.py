@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from sweeper_workers.protocol.orders import LateEnvironment, WorkerSetup
+from sweeper_workers.protocol.orders import WorkerSetup
 from sweeper_workers.protocol.wire import Channel
 from sweeper_workers.supervisor.forkserver import ForkServer
 from sweeper_workers.supervisor.supervisor import Supervisor
@@ -22,12 +22,6 @@ _ROLES: dict[str, type[ForkServer | Supervisor | Runner]] = {
 def main(role: str, descriptor: str) -> None:
     channel = Channel(interpreters.inherited_socket(int(descriptor)))
     setup = channel.receive()
-    if isinstance(setup, LateEnvironment):
-        os.environ.update(setup.variables)
-        with open(setup.log, "ab") as log:
-            os.dup2(log.fileno(), 1)
-            os.dup2(log.fileno(), 2)
-        setup = channel.receive()
     if not isinstance(setup, WorkerSetup):
         return
     job = setup.job

@@ -31,13 +31,6 @@ class Imports(Message):
     """For each library, the changes in force when the user's code first asked for it."""
 
 
-class LateEnvironment(Message):
-    """Comes before `WorkerSetup` to an interpreter that started before the settings were read."""
-
-    variables: dict[str, str]
-    log: str
-
-
 class WorkerSetup(Message):
     """Tells a new interpreter what it is to run."""
 

@@ -1,4 +1,4 @@
-"""Starts a new Python for the workers. This module imports little, so that it can be used first."""
+"""Starts a new Python for the workers."""
 
 from __future__ import annotations
 
