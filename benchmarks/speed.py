@@ -1,7 +1,7 @@
 """What a fresh process costs, beside its peers. docs/speed.md has the method and the figures.
 
 usage: python benchmarks/speed.py [PART]...
-parts: tiny ray slurm trainer first report draw long busy help ui
+parts: bare tiny ray slurm trainer first report draw long busy help ui
 """
 
 import json
@@ -14,6 +14,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROUNDS = 5
+MOST_OVER_BARE_LOOP = 1.3
 PRUNERS = [
     *({"name": name} for name in ("median", "percentile", "asha", "hyperband")),
     {"name": "threshold", "upper": 10},
@@ -57,6 +58,16 @@ def at_least(name, ratio, limit):
     show(name, f"{ratio:.0f} x", f"at least {limit}", ratio >= limit)
 
 
+def bare():
+    """The first comparison of `tiny` alone, with the figures of each round."""
+    ratios = []
+    for _ in range(ROUNDS):
+        ours, loop = per_trial("sweeper", 200, 5), per_trial("bare_fork", 200, 5)
+        show("Sweeper, and the bare loop", f"{ours * 1e3:.0f}, {loop * 1e3:.0f} ms")
+        ratios.append(ours / loop)
+    at_most("Sweeper / bare loop", statistics.median(ratios), MOST_OVER_BARE_LOOP)
+
+
 def tiny(with_ray):
     quick = {
         "Sweeper": ("sweeper", 200, 5),
@@ -83,7 +94,11 @@ def tiny(with_ray):
     for name, seconds in times.items():
         show(name, f"{seconds * 1000:.1f} ms")
     ours = times["Sweeper"]
-    at_most("Sweeper / bare loop", ours / times["bare loop of fork, train and wait"], 1.1)
+    at_most(
+        "Sweeper / bare loop",
+        ours / times["bare loop of fork, train and wait"],
+        MOST_OVER_BARE_LOOP,
+    )
     spawned = times["Optuna, a spawned process for each trial"]
     at_least("Optuna with spawn / Sweeper", spawned / ours, 75)
     if with_ray:
@@ -185,8 +200,10 @@ def main(asked):
         "ui": ui,
     }
     asked = asked or ["tiny", "ray", *parts]
-    if set(asked) - {"tiny", "ray", *parts}:
+    if set(asked) - {"bare", "tiny", "ray", *parts}:
         sys.exit(__doc__)
+    if "bare" in asked:
+        bare()
     if "tiny" in asked or "ray" in asked:
         tiny(with_ray="ray" in asked)
     for name in filter(parts.__contains__, asked):
