@@ -202,32 +202,6 @@ def test_a_fork_server_that_has_settled_shares_huge_pages_but_no_writes(project)
     assert noted("huge")[-1] > 0
 
 
-def can_copy_pages_early():
-    with mmap.mmap(-1, 2**12, flags=mmap.MAP_PRIVATE) as memory, contextlib.suppress(OSError):
-        memory.madvise(23)  # MADV_POPULATE_WRITE
-        return os.access("/proc/self/pagemap", os.R_OK)
-    return False
-
-
-@pytest.mark.parametrize("size", [2**23, 2**26])
-def test_a_bounded_part_of_what_trials_write_to_is_copied_early_and_unchanged(project, size):
-    if not can_copy_pages_early():
-        pytest.skip("needs Linux 5.14")
-    project.write("data.py", f"ROWS = bytearray(b'x') * {size}")
-    source = """
-        import data, psutil
-        def objective(trial):
-            trial.set_user_attr("own", psutil.Process().memory_full_info().uss)
-            intact = data.ROWS.count(b"x")
-            data.ROWS[::2**12] = bytes(len(data.ROWS) // 2**12)
-            return intact
-    """
-    trials = project.run(source, n_trials=10, preload=["data"])
-    assert [trial["values"] for trial in trials] == [[size]] * 10
-    early = noted("own")[-1] - min(noted("own"))
-    assert early > 0.9 * size if size <= 2**23 else early < 0.6 * size
-
-
 def test_new_memory_is_charged_to_the_trial_that_fills_it_and_to_no_other(project):
     project.write("data.py", "import mmap; ROWS = mmap.mmap(-1, 2**24, flags=mmap.MAP_PRIVATE)")
     source = """
@@ -251,30 +225,7 @@ def test_a_commands_own_modules_are_preloaded_from_where_it_imports_them(project
     assert trials[0]["values"] and trials[0]["values"] == trials[1]["values"]
 
 
-HOW_IT_STARTED = """
-import os, sys, psutil
-def objective(trial):
-    coordinator = psutil.Process().parents()[2]
-    trial.set_user_attr("children", len(coordinator.children()))
-    trial.set_user_attr("threads", os.environ["OMP_NUM_THREADS"])
-    trial.set_user_attr("set late", "OMP_NUM_THREADS" not in psutil.Process().environ())
-    return sys.flags.optimize
-"""
-
-
-@pytest.mark.parametrize("optimize", [0, 1])
-def test_an_early_fork_server_is_used_only_if_the_settings_can_still_take_effect(
-    project, monkeypatch, optimize
-):
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    env = {"OMP_NUM_THREADS": 3} | ({"PYTHONOPTIMIZE": 1} if optimize else {})
-    project.python("-m", "sweeper", "start", project.config(HOW_IT_STARTED, n_trials=1, env=env))
-    [trial] = load_study("sweeps/demo").trials
-    assert trial.value == optimize
-    assert (noted("children"), noted("threads")) == ([1], ["3"])
-    assert noted("set late") == [not optimize]
-
-
-def test_a_bad_config_leaves_no_early_fork_server(project):
-    project.python("-m", "sweeper", "start", project.config(n_trails=1), status=2)
-    assert not project.processes()
+def test_variables_that_python_reads_at_its_start_take_effect(project):
+    source = "import sys\ndef objective(trial): return sys.flags.optimize"
+    [trial] = project.run(source, n_trials=1, env={"PYTHONOPTIMIZE": 1})
+    assert trial["values"] == [1]

@@ -31,13 +31,6 @@ class Imports(Message):
     """For each library, the changes in force when the user's code first asked for it."""
 
 
-class LateEnvironment(Message):
-    """Comes before `WorkerSetup` to an interpreter that started before the settings were read."""
-
-    variables: dict[str, str]
-    log: str
-
-
 class WorkerSetup(Message):
     """Tells a new interpreter what it is to run."""
 
@@ -180,12 +173,6 @@ class StaleImport(Message):
 
     library: str
     variables: tuple[str, ...]
-
-
-class CopiedPages(Message):
-    """The forked memory that a trial wrote to, and that the next one will probably write to."""
-
-    spans: str
 
 
 class Delivered(Message):
