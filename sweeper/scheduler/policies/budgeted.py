@@ -71,8 +71,12 @@ class BudgetedSearch(p.Policy):
         is_used_up = not (self._ledger.running or self._can_afford_a_draw(self._left(), idle=True))
         return spent | ({"used_up": self.total} if is_used_up else {})
 
+    def has_spare(self) -> bool:
+        """Whether there is more left than is needed to finish the leaders."""
+        return not self._is_ending(self._left())
+
     def propose(self, sweep: p.Sweep) -> Iterator[Continue]:
-        drawing = sum(each.is_for_new_trial(SEARCH) for each in sweep.attempts.values())
+        drawing = _count_drawing(sweep)
         left, milestones = self._left_beside(drawing), self.milestones
         chosen: Iterator[Training] = iter(())
         if not self._may_draw(drawing) or self._is_ending(left):
@@ -89,6 +93,8 @@ class BudgetedSearch(p.Policy):
         if work.params or work.is_waiting or work.replaces is not None:
             return self.costs.spent < self.total
         drawing = sum(spec.study == SEARCH for spec in ahead)
+        if drawing < _count_drawing(sweep):
+            return True  # Its attempt was admitted when it started, and has paid for loading.
         idle = not (self._ledger.running or drawing)
         return not self._is_failing and self._can_afford_a_draw(
             self._left_beside(drawing), idle=idle
@@ -97,7 +103,7 @@ class BudgetedSearch(p.Policy):
     def judge(self, attempt: Attempt, sweep: p.Sweep) -> p.Judgement | None:
         assert attempt.trial
         study, number = attempt.trial.id
-        drawing = sum(each.is_for_new_trial(SEARCH) for each in sweep.attempts.values())
+        drawing = _count_drawing(sweep)
         return p.Judgement.PAUSE if study == SEARCH and self._pauses(number, drawing) else None
 
     def hear(self, news: p.News, sweep: p.Sweep) -> Iterator[p.Order]:
@@ -116,7 +122,8 @@ class BudgetedSearch(p.Policy):
                 last, self._last_tick = self._last_tick, sweep.now
                 if not (last is None or all_pending or self._is_over):
                     self.costs.elapsed += sweep.now - last
-                if sweep.now >= self._next_spending and not self._is_over:
+                # With no attempt left, a slow storage must not keep the run from ending.
+                if sweep.now >= self._next_spending and sweep.attempts and not self._is_over:
                     yield from self._account(sweep)
             case m.Steered(settings, slots=slots) if settings.budget:
                 self.total, self.slots = settings.budget.total, slots or self.slots
@@ -306,6 +313,10 @@ class BudgetedSearch(p.Policy):
         # Before two reports of one attempt, start-up cannot be told from training.
         measured = self._in_trainings or ledger.timed_steps or ledger.silent_complete
         return bool(measured) and self.costs.to_finish() > self.total + 1e-9
+
+
+def _count_drawing(sweep: p.Sweep) -> int:
+    return sum(each.is_for_new_trial(SEARCH) for each in sweep.attempts.values())
 
 
 def _prune(number: int) -> m.RuledOut:
