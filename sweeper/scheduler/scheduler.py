@@ -591,6 +591,10 @@ class Scheduler:
 
     def _abort(self, error: BaseException) -> None:
         shutdown = self.shutdown
+        if isinstance(error, Doubt) and isinstance(shutdown.error, Doubt):
+            shutdown.error.trials |= error.trials  # Only the first is shown, but both hold.
+        elif isinstance(error, Doubt) and isinstance(shutdown.error, ConfigError):
+            shutdown.error = error
         # A signal to a whole job also ends the launcher's processes, which is no error.
         if isinstance(error, Doubt) or not (shutdown.signal and isinstance(error, ConfigError)):
             shutdown.error = shutdown.error or error
