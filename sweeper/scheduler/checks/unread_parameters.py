@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from sweeper.access.snapshot import TrialSnapshot
 from sweeper.config.script_values import seeds_among
@@ -12,14 +12,16 @@ from sweeper.formatting import show_params, show_values
 from sweeper.scheduler import messages as m
 from sweeper.scheduler import policy as p
 from sweeper.scheduler.specs import SEARCH, TrialId
+from sweeper.scheduler.states import Attempt
 from sweeper.study.record import Outcome, spelled
-from sweeper_workers.protocol.messages import Read, Suggest
+from sweeper_workers.protocol.messages import Read, Report, Suggest
 
 _TRIALS_UNREAD = 3
 """An objective may read its parameters in some trials only, so one is not enough to tell."""
 _SAME_RUNS = 5
 _MOVING_CURVE = 3
 """The different values that a curve needs, if equal curves are to be more than a plateau."""
+_MOST_RUN_THROUGH = 3
 
 
 class UnreadParameters(p.Policy):
@@ -65,10 +67,15 @@ class UnreadParameters(p.Policy):
 class SameRuns(p.Policy):
     """For trials that all follow one curve to the last digit, though each parameter has varied.
 
-    Equal results alone are no sign of that, since a metric may have a plateau.
+    Equal results alone are no sign of that, since a metric may have a plateau. Nor are equal
+    beginnings, since a parameter may act late. A budget would finish a second trial only at its
+    very end, so while all curves are alike, the furthest trial is not paused.
     """
 
-    def __init__(self, trials: Sequence[TrialSnapshot]) -> None:
+    def __init__(
+        self, trials: Sequence[TrialSnapshot], has_spare_budget: Callable[[], bool] | None = None
+    ) -> None:
+        self._has_spare_budget = has_spare_budget
         self._is_possible = True
         self._curve: dict[int, float] = {}
         self._complete: list[TrialSnapshot] = []
@@ -76,8 +83,23 @@ class SameRuns(p.Policy):
             if trial.folder and trial.outcome.is_counted:
                 self._compare(trial)
 
+    def judge(self, attempt: Attempt, sweep: p.Sweep) -> p.Judgement | None:
+        is_open = self._is_possible and len(self._complete) < _MOST_RUN_THROUGH
+        if not (is_open and self._has_spare_budget and attempt.study == SEARCH):
+            return None
+        ledger = sweep.ledgers[SEARCH]
+        moving = sum(len(set(t.values)) >= _MOVING_CURVE for t in ledger.trainings.values())
+        furthest = max(ledger.running.values(), key=lambda progress: progress.last_step or 0)
+        goes_on = moving > 1 and attempt.progress is furthest and self._has_spare_budget()
+        return p.Judgement.GO_ON if goes_on else None
+
     def hear(self, news: p.News, sweep: p.Sweep) -> Iterator[m.Failed]:
-        if not (self._is_possible and isinstance(news, m.TrialStored) and news.id.study == SEARCH):
+        if not self._is_possible:
+            return
+        match news:
+            case p.Asked(attempt, Report(step=step, value=value)) if attempt.study == SEARCH:
+                self._is_possible = self._curve.setdefault(step, value) == value
+        if not (isinstance(news, m.TrialStored) and news.id.study == SEARCH):
             return
         if news.trial.outcome.is_counted:
             self._compare(news.trial)
