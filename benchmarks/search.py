@@ -138,8 +138,8 @@ def mirrored(earlier, task):
 def product_version():
     """Changes whenever the search does, so that the cache never answers for an older one."""
     root = Path(sweeper.__file__).parent
-    files = ["scheduler/policies/budgeted.py", "search/sampler.py", "search/warm_start.py"]
-    return hashlib.sha256(b"".join((root / file).read_bytes() for file in files)).hexdigest()[:8]
+    files = sorted([*root.glob("scheduler/**/*.py"), *root.glob("search/*.py")])
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
 
 
 def print_row(*cells):

@@ -10,14 +10,21 @@ import numpy as np
 import optuna
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
-from sweeper.scheduler.budget import Budget
 
+from sweeper.config.loading import settings_from
 from sweeper.scheduler import messages as m
+from sweeper.scheduler.costs import Costs
+from sweeper.scheduler.ledger import Ledger
 from sweeper.scheduler.policies.budgeted import BudgetedSearch
+from sweeper.scheduler.policies.enqueued import ListedTrials
+from sweeper.scheduler.policies.limits import SearchLimits
+from sweeper.scheduler.policies.pruning import Pruning
+from sweeper.scheduler.policies.sampling import SampledTrials
 from sweeper.scheduler.scheduler import RECEIPT, Scheduler, SchedulerSettings
+from sweeper.scheduler.specs import SEARCH, TrialSpec
 from sweeper.search.sampler import CurveSampler
 from sweeper.search.warm_start import first_to_try
-from sweeper.study.record import RECORD_KEY, Record
+from sweeper.study.record import DEFAULTS, RECORD_KEY
 from sweeper_workers.protocol import messages as wire
 from sweeper_workers.protocol.orders import Ended
 
@@ -180,19 +187,24 @@ class Budgeted(Method):
     def __init__(self, task, seed, trainings, slots, checkpoints=True, defaults=None, earlier=()):
         super().__init__(task)
         self._sampler = CurveSampler(seed)
-        search = BudgetedSearch(trainings, "trainings", task.max_step, True, slots)
-        self._scheduler = Scheduler(SchedulerSettings(), Budget(search=search), {})
-        self._checkpoints, self._has_defaults = checkpoints, bool(defaults)
+        self._checkpoints = checkpoints
         self._trials, self._trainings, self._tokens = [], [], {}
         self._attempts = itertools.count()
-        self._enqueued = [*([defaults] if defaults else []), *first_to_try(earlier, task.space)]
-        self._tell(0, m.Supply(enqueued=len(self._enqueued)))
+        settings = settings_from({"budget": f"{trainings}x", "max_failures": 0}, in_python=True)
+        limits, costs = SearchLimits(settings, [], 0), Costs(Ledger(), "trainings", task.max_step)
+        first = [TrialSpec("warm start", each) for each in first_to_try(earlier, task.space)]
+        if defaults:
+            first.insert(0, TrialSpec(DEFAULTS, defaults, may_pause=False, may_prune=False))
+        search = BudgetedSearch(trainings, costs, limits, minimize=True, slots=slots)
+        policies = [limits, ListedTrials(first), Pruning(False), search, SampledTrials()]
+        self._scheduler = Scheduler(SchedulerSettings(), policies)
+        self._tell(0, m.Opened(SEARCH, "", costs.ledger))
 
     def get_trials(self, deepcopy=False):
         return self._trials
 
     def start(self, now):
-        if not self._scheduler.demand:
+        if not self._scheduler.demand():
             return None
         token = str(next(self._attempts))
         self._tell(now, m.SlotFree(token, seed=0))
@@ -236,19 +248,17 @@ class Budgeted(Method):
         return reply
 
     def _assign(self, task):
-        number, token = task.number, task.launched.token
-        if number is None:
+        number, token = task.trial, task.launched.token
+        if isinstance(number, TrialSpec):
             trial = optuna.trial.create_trial(state=TrialState.RUNNING)
             number = trial.number = len(self._trials)
-            fixed = self._enqueued.pop(0) if self._enqueued else {}
+            fixed = task.trial.params
             draw = functools.partial(self._sampler.sample_independent, self, trial)
             trial.distributions = space = self.task.space
-            trial.params = {n: fixed[n] if n in fixed else draw(n, space[n]) for n in space}
+            for name in space:  # The sampler sees each value before it draws the next.
+                trial.params[name] = fixed[name] if name in fixed else draw(name, space[name])
             self._trials.append(trial)
             self._trainings.append(self.new_training(number, trial.params))
-            record = Record(owner="", seed=0, is_defaults=self._has_defaults and number == 0)
-            trial.system_attrs[RECORD_KEY] = record.to_stored()
-            yield m.TrialAdded(number, record, token)
-            yield m.Supply(enqueued=len(self._enqueued))
-        assignment = wire.Assignment.model_construct(number=number)
-        yield m.Assigned(token, assignment, self._trials[number].last_step)
+            trial.system_attrs[RECORD_KEY] = task.before.to_stored()
+            yield m.Created(token, number, task.before)
+        yield m.Assigned(token, wire.Assignment.model_construct(number=number), task.record)
