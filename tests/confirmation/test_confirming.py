@@ -106,41 +106,6 @@ NOISY = """
 """
 
 
-def test_the_verdict_and_the_winners_files_follow_the_present_defaults(project):
-    def confirmed_with(x):
-        project.run(
-            NOISY,
-            **sweep_of(3, defaults={"x": x}, confirm={"top": 1, "seeds": 3}) | {"n_trials": 2},
-        )
-        confirmed = project.status()["confirmed"]
-        winner = json.loads((project.path / "sweeps/demo/winner.json").read_text())
-        assert (project.path / "sweeps/demo/winner/model").read_text() == str(winner["params"]["x"])
-        return confirmed["verdict"], confirmed["candidates"][-1]["params"], winner["params"]
-
-    assert confirmed_with(1) == ("worse", {"x": 1}, {"x": 1})
-    assert confirmed_with(5) == ("better", {"x": 5}, {"x": 1})
-    assert confirmed_with(1) == ("worse", {"x": 1}, {"x": 1})
-    project.run(NOISY, **sweep_of(3))
-    assert "Keep your earlier defaults" in project.last.stdout
-    assert "These are your defaults" not in project.last.stdout
-
-
-def test_defaults_that_the_search_has_not_run_are_not_confirmed(project):
-    script = """
-        import sweeper
-
-        def objective(trial):
-            return trial.suggest_float("x", 0, 1)
-
-        sweeper.Sweeper(objective, name="demo", n_trials=1, defaults={"x": 0.1}).run()
-        try:
-            sweeper.Sweeper(objective, name="demo", defaults={"x": 0.9}).confirm()
-        except sweeper.ConfigError as error:
-            print(error)
-    """
-    assert "has not run these `defaults`" in project.python(project.write("s.py", script)).stdout
-
-
 def test_runs_of_an_edited_objective_are_not_added_to_the_earlier_ones(project):
     project.run(NOISY, **sweep_of(3, confirm={"seeds": 2}))
     before = project.status()["confirmed"]

@@ -159,21 +159,9 @@ def test_a_suspended_sweep_spends_none_of_its_time(project):
     assert project.status()["budget"]["spent"] < time.monotonic() - began - 7.5
 
 
-def test_defaults_and_a_warm_start_work_without_a_budget(project):
-    pruner, space = {"name": "threshold", "upper": 0}, SETTINGS["space"]
-    first = project.run(TRAINING, n_trials=2, pruner=pruner, space=space, defaults={"x": 0.25})
-    assert [(t["outcome"], t["attempts"]) for t in first] == [("complete", 1), ("pruned", 1)]
-    assert project.status()["budget"] is None
-
+def test_a_warm_start_from_a_study_of_another_direction_is_refused(project, sweeps):
+    space = SETTINGS["space"]
+    sweeps.run(lambda trial: trial.params["x"], n_trials=1, space=space)
     project.config(TRAINING, name="next", n_trials=1, space=space, warm_start="sweeps/demo")
-    project.sweep("start", "demo.yaml")
-    assert [trial["params"] for trial in project.trials("sweeps/next")] == [{"x": 0.25}]
     checked = project.sweep("check", "demo.yaml", "--set", "direction=maximize", status=2)
     assert "`warm_start`: sweeps/demo was set to minimize" in checked.stderr
-
-
-def test_a_trial_that_left_some_defaults_unused_is_not_called_the_defaults(project):
-    source = "def objective(trial): return trial.suggest_float('lr', 0, 1)"
-    project.run(source, n_trials=2, defaults={"rate": 0.5})
-    assert "left a part of `defaults` unused" in project.last.stderr
-    assert "our defaults" not in project.last.stdout

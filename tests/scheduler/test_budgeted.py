@@ -1,16 +1,28 @@
 """The budgeted search's decisions, on imagined trials whose steps each take a second."""
 
+import functools
 import heapq
 import itertools
 import math
 import random
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sweeper.scheduler.policies.budgeted import BudgetedSearch, Continue, Draw
+from sweeper.scheduler import messages as m
+from sweeper.scheduler import policy as p
+from sweeper.scheduler.costs import Costs
+from sweeper.scheduler.ledger import Ledger
+from sweeper.scheduler.policies.budgeted import BudgetedSearch
+from sweeper.scheduler.policies.limits import SearchLimits
+from sweeper.scheduler.specs import SEARCH, Continue, TrialId, TrialSpec
+from sweeper.study.record import SAMPLED, Outcome
+from sweeper_workers.protocol import messages as wire
+from tests.diagnosis.clues import failed, link
+from tests.scheduler.world import World, settings_with
 
 
 @dataclass
@@ -35,16 +47,39 @@ class Objective:
         return self.length * self.stride - 1 + self.first
 
 
-class Sweep:
+class RecordingLedger(Ledger):
+    """Keeps each fact that it is told, so that a test can replay them in another order."""
+
+    def __init__(self):
+        super().__init__()
+        self.facts = []
+        for name in "began", "reported", "ended":
+            setattr(self, name, functools.partial(self._record, getattr(Ledger, name)))
+
+    def _record(self, method, number, *arguments, **options):
+        self.facts.append((number, method, arguments, options))
+        return method(self, number, *arguments, **options)
+
+
+class Sweep(World):
     """Runs a search to its end, and counts for itself what that took."""
 
-    def __init__(self, objective, total, unit="trainings", slots=1, told=True, seed=0, sign=1):
-        self.objective, self.seed, self.sign = objective, seed, sign
-        max_step = objective.max_step if told is True else told or None
-        self.arguments = total, unit, max_step, sign == 1, slots
-        self.search = BudgetedSearch(*self.arguments)
-        self.facts, self.saved, self.states, self.stops = [], {}, {}, []
-        self.now = self.steps = 0
+    ledger_class = RecordingLedger
+
+    def __init__(self, objective, total, unit="trainings", slots=1, told=True, seed=0, **options):
+        self.objective, self.seed, self.sign = objective, seed, options.get("sign", 1)
+        self.budget = total, unit, objective.max_step if told is True else told or None
+        super().__init__(slots=slots, budget=self.budget, **options)
+        self.saved, self.stops, self.steps = {}, [], 0
+
+    @property
+    def states(self):
+        return {number: str(record.outcome) for number, record in self.records.items()}
+
+    @property
+    def warnings(self):
+        keys = (key.removeprefix("budget:") for key in self.notice_keys)
+        return dict(zip(keys, self.notices, strict=True))
 
     def quality(self, number):
         return random.Random(f"{self.seed} {number}").random()
@@ -52,20 +87,16 @@ class Sweep:
     def numbers(self, state):
         return [number for number, each in self.states.items() if each == state]
 
-    def tell(self, fact, *arguments):
-        self.facts.append((fact, arguments))
-        getattr(self.search, fact)(*arguments)
-
-    def attempt(self, number):
-        """Yields each wait in seconds, and returns how the attempt ended."""
-        objective, began, quality = self.objective, self.now, self.quality(number)
+    def attempt(self, token, number):
+        """Yields each wait in seconds, and returns the attempt's result."""
+        objective, quality = self.objective, self.quality(number)
         chance = random.Random(f"fate {self.seed} {number}")
         length = objective.length // (1 + (chance.random() < objective.short)) or 1
         fails_at = chance.randint(0, length - 1) if chance.random() < objective.fails else None
         yield objective.start_up
         for done in range(self.saved.get(number, 0), length):
             if done == fails_at:
-                return "bad"
+                return failed(link("ValueError", "it failed"))
             yield objective.stride
             self.steps += objective.stride
             if objective.saves_every and (done + 1) % objective.saves_every == 0:
@@ -73,42 +104,48 @@ class Sweep:
             if objective.reports:
                 step = (done + 1) * objective.stride - 1 + objective.first
                 value = self.sign * (quality + 1 / (done + 1))
-                self.tell("reported", number, step, value, self.now - began)
-            if objective.asks and self.search.should_pause(number):
+                self.ask(token, wire.Report(step=step, value=value))
+            if objective.asks and self.should_prune(token):
                 self.stops.append(done + 1)
-                return "paused"
-        return "complete"
+                return wire.Result(pruned=True)
+        return wire.Result(values=(self.sign * quality,))
 
-    def run(self, protected=(), check=lambda: None):
+    def run(self, check=lambda: None):
         running, order = [], itertools.count()
+        self.tell(m.Tick())
         for _ in range(100_000):
-            while len(running) < self.search.slots and (work := self.search.next_work()):
-                number = len(self.states) if work == Draw() else work.number
-                assert self.states.get(number, "paused") == "paused"
-                self.states[number] = "running"
-                self.tell("began", number, number in protected)
-                entry = self.now, next(order), number, self.now, self.attempt(number)
-                heapq.heappush(running, entry)
+            while token := self.fill_a_slot():
+                attempt = self.attempt(token, self.begin(token).number)
+                heapq.heappush(running, (self.now, next(order), token, attempt))
             if not running:
+                self.pruned_early = self.numbers("pruned")
+                self.tell(m.Tick())
+                self.work_all()
                 return self
-            now, _, number, began, attempt = heapq.heappop(running)
-            self.search.elapse(now - self.now)
-            self.now = now
+            now, _, token, attempt = heapq.heappop(running)
+            if now > self.now:
+                self.now = now
+                self.tell(m.Tick())
             try:
-                heapq.heappush(running, (now + next(attempt), next(order), number, began, attempt))
+                heapq.heappush(running, (now + next(attempt), next(order), token, attempt))
             except StopIteration as end:
-                self.states[number] = end.value
-                self.tell("ended", number, end.value, now - began)
-                for hopeless in self.search.hopeless():
-                    assert self.states[hopeless] == "paused"
-                    self.states[hopeless] = "pruned"
-                    self.tell("ended", hopeless, "pruned")
+                self.end(token, end.value)
                 check()
         raise AssertionError("the sweep does not end")
 
     @property
     def trainings(self):
         return self.steps / (self.objective.length * self.objective.stride)
+
+
+def search_on(ledger, total, unit, max_step, slots=1):
+    limits = SearchLimits(settings_with(), [], 0.0)
+    return BudgetedSearch(total, Costs(ledger, unit, max_step), limits, minimize=True, slots=slots)
+
+
+def pauses(search, number):
+    attempt = SimpleNamespace(trial=SimpleNamespace(id=TrialId(SEARCH, number)))
+    return search.judge(attempt, p.Sweep()) is p.Judgement.PAUSE
 
 
 objectives = st.builds(
@@ -136,7 +173,8 @@ def test_a_budget_in_trainings_ends_with_a_result_and_is_kept(objective, total, 
     objective.short *= told and objective.asks
     sweep = Sweep(objective, total, slots=slots, told=told, seed=seed).run()
     if objective.reports:
-        assert sweep.search.spent == pytest.approx(sweep.trainings) or not sweep.search.max_step
+        costs = sweep.search.costs
+        assert costs.spent == pytest.approx(sweep.trainings) or not costs.max_step
     if not objective.fails:
         assert sweep.numbers("complete")
         # How old a checkpoint is shows only once its trial has been continued.
@@ -165,14 +203,26 @@ def test_replaying_trial_by_trial_gives_the_same_decisions(
     sweep = Sweep(objective, total, "seconds" if timed else "trainings", slots, told, seed)
 
     def decisions(search):
-        pauses = [search.should_pause(number) for number in sweep.numbers("running")]
-        return search.next_work(), pauses, search.hopeless(), search.spent, search.warnings()
+        return (
+            list(search.propose(p.Sweep())),
+            search.admits(TrialSpec(SAMPLED), [], p.Sweep()),
+            [pauses(search, number) for number in sweep.numbers("running")],
+            search._hopeless(),
+            search.costs.spent,
+            dict(search._warnings()),
+        )
+
+    ends = itertools.count(1)
 
     def check():
-        replayed = BudgetedSearch(*sweep.arguments)
-        for fact, arguments in sorted(sweep.facts, key=lambda fact: -fact[1][0]):
-            getattr(replayed, fact)(*arguments)
-        replayed.elapse(sweep.now)
+        # A replay takes longer the more there is, so a long sweep is checked less and less often.
+        if (count := next(ends)) % (1 + count // 20) ** 2:
+            return
+        ledger = Ledger()
+        for number, method, arguments, options in sorted(sweep.ledger.facts, key=lambda f: -f[0]):
+            method(ledger, number, *arguments, **options)
+        replayed = search_on(ledger, *sweep.budget, slots)
+        replayed.costs.elapsed = sweep.now
         assert decisions(replayed) == decisions(sweep.search)
 
     sweep.run(check=check)
@@ -185,28 +235,32 @@ def test_many_trials_are_tried_and_the_best_is_finished(sign, slots):
     assert len(sweep.states) >= 40
     assert min(sweep.states, key=sweep.quality) in sweep.numbers("complete")
     assert 9 < sweep.trainings <= 10
-    assert len(sweep.numbers("pruned")) > len(sweep.numbers("paused"))
-    assert not sweep.search.warnings()
+    assert len(sweep.pruned_early) > len(sweep.numbers("pruned")) / 2
+    assert not sweep.warnings
 
 
 def test_a_protected_trial_is_never_paused():
     sweep = Sweep(Objective(), 5)
     worst = max(range(10), key=sweep.quality)
-    sweep.run(protected={worst})
-    assert [each for fact, each in sweep.facts if fact == "ended" and each[0] == worst] == [
-        (worst, "complete", 32)
-    ]
+
+    class Draws(p.Policy):
+        def propose(self, _):
+            return itertools.repeat(TrialSpec(SAMPLED, may_pause=len(sweep.records) != worst))
+
+    sweep.scheduler.policies[-1] = Draws()
+    history = sweep.run().records[worst].history
+    assert [(each.outcome, each.seconds) for each in history] == [("complete", 32)]
 
 
 def test_poor_defaults_let_no_other_trial_past_a_milestone():
-    search = BudgetedSearch(10, "trainings", 32, True)
-    search.began(0, protected=True)
+    ledger = Ledger()
+    ledger.began(0, may_pause=False)
     for step in range(1, 33):
-        search.reported(0, step, 100.0, step)
-    search.ended(0, "complete", 32)
-    search.began(1)
-    search.reported(1, 1, 50.0, 1)
-    assert search.should_pause(1)
+        ledger.reported(0, step, 100.0, step)
+    ledger.ended(0, Outcome.COMPLETE, 32)
+    ledger.began(1)
+    ledger.reported(1, 1, 50.0, 1)
+    assert pauses(search_on(ledger, 10, "trainings", 32), 1)
 
 
 @pytest.mark.parametrize(
@@ -221,13 +275,13 @@ def test_poor_defaults_let_no_other_trial_past_a_milestone():
 def test_the_second_of_four_goes_on_only_if_the_budget_has_eight_trainings(
     total, unit, slots, goes_on
 ):
-    search = BudgetedSearch(total, unit, 32, True, slots)
+    ledger = Ledger()
     for number, loss in enumerate([1.0, 3.0, 4.0, 2.0]):
-        search.began(number)
-        search.reported(number, 1, loss, 1)
+        ledger.began(number)
+        ledger.reported(number, 1, loss, 1)
         if number < 3:
-            search.ended(number, "paused", 1)
-    assert search.should_pause(3) != goes_on
+            ledger.ended(number, Outcome.PAUSED, 1)
+    assert pauses(search_on(ledger, total, unit, 32, slots), 3) != goes_on
 
 
 def test_a_larger_budget_extends_a_finished_search():
@@ -238,8 +292,7 @@ def test_a_larger_budget_extends_a_finished_search():
 
 
 def test_without_draws_the_best_paused_trial_is_finished():
-    sweep = Sweep(Objective(), 10)
-    sweep.run(check=lambda: setattr(sweep.search, "may_draw", len(sweep.states) < 6))
+    sweep = Sweep(Objective(), 10, n_trials=6).run()
     assert len(sweep.states) == 6
     assert min(sweep.states, key=sweep.quality) in sweep.numbers("complete")
 
@@ -251,15 +304,15 @@ def test_a_slow_start_up_moves_the_first_pause_later():
 
 def test_starting_over_is_counted_and_told():
     sweep = Sweep(Objective(saves_every=None), 10).run()
-    assert sweep.search.spent == pytest.approx(sweep.trainings)
-    assert "last_checkpoint" in sweep.search.warnings()["starts_over"]
+    assert sweep.search.costs.spent == pytest.approx(sweep.trainings)
+    assert "last_checkpoint" in sweep.warnings["starts_over"]
     assert min(sweep.states, key=sweep.quality) in sweep.numbers("complete")
 
 
 def test_an_objective_that_never_reports_gets_whole_trainings():
     sweep = Sweep(Objective(reports=False), 7.5, slots=3, told=False).run()
     assert list(sweep.states.values()) == ["complete"] * 7
-    assert list(sweep.search.warnings()) == ["no_reports"]
+    assert list(sweep.warnings) == ["no_reports"]
 
 
 @pytest.mark.parametrize(
@@ -268,7 +321,7 @@ def test_an_objective_that_never_reports_gets_whole_trainings():
 @pytest.mark.parametrize("total", [6, 10])
 def test_a_wrong_max_step_is_told_and_still_gives_a_result(told, warning, total):
     sweep = Sweep(Objective(), total, told=told).run()
-    assert list(sweep.search.warnings()) == [warning]
+    assert list(sweep.warnings) == [warning]
     assert sweep.numbers("complete")
     # The first result is finished even if it turns out longer than the budget has planned for.
     beyond = max(0, sweep.objective.length - told) if len(sweep.numbers("complete")) == 1 else 0
@@ -279,7 +332,7 @@ def test_a_wrong_max_step_is_told_and_still_gives_a_result(told, warning, total)
 def test_a_budget_too_small_for_one_training_finishes_one_and_says_so(total, unit):
     sweep = Sweep(Objective(), total, unit).run()
     assert sweep.states == {0: "complete"}
-    assert list(sweep.search.warnings()) == ["too_small"]
+    assert list(sweep.warnings) == ["too_small"]
 
 
 @pytest.mark.parametrize("told", [True, False])
@@ -288,9 +341,10 @@ def test_a_sweep_whose_trials_all_fail_at_once_ends(told):
 
 
 def test_a_trial_that_reports_nan_ranks_last():
-    search = BudgetedSearch(10, "trainings", 20, minimize=True)
+    ledger = Ledger()
     for number, value in enumerate([math.nan, 5.0]):
-        search.began(number)
-        search.reported(number, 1, value, 1.0)
-        search.ended(number, "paused", 1.0)
-    assert search.next_work() == Continue(1)
+        ledger.began(number)
+        ledger.reported(number, 1, value, 1.0)
+        ledger.ended(number, Outcome.PAUSED, 1.0)
+    search = search_on(ledger, 10, "trainings", 20)
+    assert list(search.propose(p.Sweep())) == [Continue(TrialId(SEARCH, 1))]

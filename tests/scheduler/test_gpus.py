@@ -7,16 +7,12 @@ from dataclasses import dataclass, replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sweeper.scheduler.budget import Budget
 
 from sweeper.launchers.base import GpuAllocation
 from sweeper.resources.gpus import Gpu, placements
 from sweeper.scheduler import messages as m
-from sweeper.scheduler.policies.budgeted import BudgetedSearch
 from sweeper.scheduler.policies.gpu_sharing import GpuSharing
-from sweeper.scheduler.scheduler import Scheduler, SchedulerSettings
 from sweeper_workers.protocol import messages as wire
-from sweeper_workers.protocol.orders import Ended
 from tests.diagnosis.clues import failed, link
 from tests.scheduler.world import World
 
@@ -41,21 +37,21 @@ class Machine(World):
     """
 
     def __init__(self, gpus, trials, *, fault=None, size=None, parallel=8, steps=6, **options):
-        budget = Budget(trials, max_failures=0, search=options.get("search"))
-        scheduler = Scheduler(SchedulerSettings(prunes=False), budget, {})
         self.most_trials = 8 if size else 1
-        scheduler.gpu_sharing = GpuSharing() if size else None
-        self.gpus = [Gpu(f"GPU-{n}", 40 * GIB, False) for n in range(gpus)]
+        self.cards = [Gpu(f"GPU-{n}", 40 * GIB, False) for n in range(gpus)]
         self.fault, self.size = fault or (lambda *_: None), size or (lambda _: 1)
         self.parallel, self.steps = parallel, steps
         self.each, self.expects_more = options.get("each", 1), options.get("expects_more", False)
         self.active, self.starts, self.most_together, self.errors = {}, [], 0, []
-        super().__init__(scheduler, options.get("jobs", gpus * self.most_trials // self.each))
+        jobs = options.get("jobs", gpus * self.most_trials // self.each)
+        super().__init__(trials, jobs, budget=options.get("budget"))
+        self.gpus.sharing = GpuSharing() if size else None
 
     def fill_slots(self):
-        while len(self.alive) < self.slots and self.scheduler.demand:
+        self.tell(m.Tick())
+        while len(self.alive) < self.slots and self.scheduler.demand():
             booked = [each.start.allocation.gpus for each in self.active.values()]
-            choices = placements(self.gpus, booked, self.each / self.most_trials)
+            choices = placements(self.cards, booked, self.each / self.most_trials)
             free = [
                 replace(GpuAllocation.on(gpus, 1), most_trials=self.most_trials) for gpus in choices
             ]
@@ -107,10 +103,8 @@ class Machine(World):
         return None
 
     def end(self, token, result):
-        self.ask(token, result)
-        self.work_all()
         del self.active[token]
-        self.exit(Ended(token=token, statuses=(int(bool(result.failure)),)))
+        super().end(token, result)
 
 
 def on(gpus, text, step=0):
@@ -123,7 +117,7 @@ def test_a_gpu_that_faults_follow_is_set_aside_and_costs_no_trial(text, gpus, jo
     faulty = {f"GPU-{n}" for n in range(bad)}
     machine = Machine(gpus, 40, jobs=jobs, fault=on(faulty, text))
     assert machine.run() == {"complete": 40}
-    assert machine.scheduler.gpu_health.set_aside == faulty
+    assert machine.gpus.health.set_aside == faulty
     assert sorted(notice[:25] for notice in machine.notices) == [
         f"no longer using GPU {gpu}" for gpu in sorted(faulty)
     ]
@@ -134,13 +128,13 @@ def test_a_gpu_that_faults_follow_is_set_aside_and_costs_no_trial(text, gpus, jo
 def test_a_gpu_that_fails_while_the_objective_loads_is_set_aside_too():
     machine = Machine(2, 8, fault=lambda number, gpu, step: gpu == "GPU-0" and ECC)
     assert machine.run() == {"complete": 8}
-    assert machine.scheduler.gpu_health.set_aside == {"GPU-0"}
+    assert machine.gpus.health.set_aside == {"GPU-0"}
 
 
 def test_the_gpus_of_one_trial_are_judged_together():
     machine = Machine(4, 10, each=2, fault=on({"GPU-1"}, ECC))
     assert machine.run() == {"complete": 10}
-    assert machine.scheduler.gpu_health.set_aside == {"GPU-0", "GPU-1"}
+    assert machine.gpus.health.set_aside == {"GPU-0", "GPU-1"}
 
 
 # A bug that strikes at random can look like a faulty GPU, so this may fail on other seeds.
@@ -168,7 +162,7 @@ def test_a_trial_that_gets_no_further_elsewhere_counts_against_no_gpu(step):
 
     machine = Machine(2, 20, jobs=1, fault=fault)
     assert machine.run() == {"error": 20}
-    assert not machine.scheduler.gpu_health.set_aside
+    assert not machine.gpus.health.set_aside
 
 
 def test_an_assertion_is_not_tried_elsewhere():
@@ -190,7 +184,7 @@ def test_trials_wait_a_while_for_a_clusters_next_gpu(arrives, outcome):
 
     def fill_slots():
         if machine.now == arrives:
-            machine.gpus.append(Gpu("GPU-1", 40 * GIB, False))
+            machine.cards.append(Gpu("GPU-1", 40 * GIB, False))
         fill()
 
     machine.fill_slots = fill_slots
@@ -198,10 +192,9 @@ def test_trials_wait_a_while_for_a_clusters_next_gpu(arrives, outcome):
 
 
 def test_the_steps_on_a_faulty_gpu_are_not_taken_from_the_budget():
-    search = BudgetedSearch(100, "trainings", 5, minimize=True, slots=2)
-    machine = Machine(2, 4, search=search, fault=on({"GPU-0"}, ECC, step=3))
+    machine = Machine(2, 4, budget=(100, "trainings", 5), fault=on({"GPU-0"}, ECC, step=3))
     assert machine.run() == {"complete": 4} and machine.errors
-    assert search.spent == 4
+    assert machine.search.costs.spent == 4
     history = [attempt for record in machine.records.values() for attempt in record.history]
     assert sum(attempt.is_free for attempt in history) == len(machine.errors)
 
@@ -211,7 +204,7 @@ def test_the_steps_on_a_faulty_gpu_are_not_taken_from_the_budget():
 def test_trials_are_added_until_the_gpu_gets_no_faster(parallel, steps):
     machine = Machine(1, 8 if steps > 1 else 40, size=lambda _: 2, parallel=parallel, steps=steps)
     assert set(machine.run()) == {"complete"}
-    limit = machine.scheduler.gpu_sharing.limit
+    limit = machine.gpus.sharing.limit
     # Short trials spend a third of their time loading, which more of them can do at once.
     assert parallel <= limit <= (parallel if steps > 1 else 2 * parallel)
     assert machine.most_together == limit + 1
@@ -230,7 +223,7 @@ def test_a_trial_that_needs_more_than_its_neighbours_leave_runs_again_alone():
     assert (machine.run(), machine.errors) == ({"complete": 12}, [OOM])
     record = machine.records[5]
     assert (record.attempts, record.misfits, record.retries) == (2, (), 0)
-    again = next(start for start in machine.starts if start.number == 5)
+    again = next(start for start in machine.starts if start.trial and start.trial.number == 5)
     # It did not wait until all the other trials had run.
     assert again.gpu_share is None and again is not machine.starts[-1]
 

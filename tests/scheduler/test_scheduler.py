@@ -4,18 +4,18 @@ import signal
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from sweeper.scheduler.budget import Budget
 
 from sweeper.diagnosis import Verdict
+from sweeper.errors import ConfigError, Doubt
 from sweeper.launchers.base import Lost
 from sweeper.scheduler import messages as m
-from sweeper.scheduler.policies.budgeted import BudgetedSearch
-from sweeper.scheduler.scheduler import DISMISSAL, RECEIPT, Scheduler, SchedulerSettings
+from sweeper.scheduler.scheduler import DISMISSAL, RECEIPT
+from sweeper.scheduler.specs import SEARCH, TrialId
 from sweeper.study.record import Outcome
 from sweeper_workers.protocol import messages as wire
 from sweeper_workers.protocol.job import Limits
 from sweeper_workers.protocol.orders import Ended
-from tests.scheduler.world import World
+from tests.scheduler.world import Stored, World
 
 LIMITS = Limits(timeout=1, stall=1, memory=10**9)
 
@@ -25,18 +25,10 @@ def raised(kind, rank=0):
     return wire.Result(rank=rank, failure=wire.Failure(chain=chain, traceback=kind))
 
 
-def new_world(n_trials=5, slots=1, records=None, **rules):
-    """With `records`, it is the next run of a study that was killed."""
-    records = {} if records is None else records
-    unfinished = {
-        number: record.but(outcome=Outcome.INTERRUPTED)
-        for number, record in records.items()
-        if not record.outcome.has_ended
-    }
-    budget = Budget(n_trials, spent=len(records) - len(unfinished))
-    return World(
-        Scheduler(SchedulerSettings(limits=LIMITS, **rules), budget, unfinished), slots, records
-    )
+def new_world(n_trials=5, slots=1, stored=None, **options):
+    world = World(n_trials, slots, stored, limits=LIMITS, **options)
+    world.fill_slots()
+    return world
 
 
 REQUESTS = st.sampled_from(
@@ -87,7 +79,7 @@ def play(world, back, step, then_work):
     elif step in ("lost", "preempted"):
         world.exit(Lost(token, "gone", routine=step == "preempted"))
     elif step == "ruled out":
-        world.tell(m.RuledOut(back, Verdict(Outcome.PRUNED)))
+        world.tell(m.RuledOut(TrialId(SEARCH, back), Verdict(Outcome.PRUNED)))
     elif step == "signal":
         world.tell(m.Signalled(signal.SIGINT))
     world.now += 5 * (step == "wait")
@@ -105,9 +97,10 @@ def play(world, back, step, then_work):
     killed=st.booleans(),
 )
 def test_each_trial_ends_and_each_request_is_answered_once(scripts, slots, retries, ranks, killed):
-    records = {}
+    stored = Stored()
+    records = stored.records
     for script in [*scripts, []]:
-        world = new_world(5, slots, records, retries=retries, ranks=ranks)
+        world = new_world(5, slots, stored, retries=retries, ranks=ranks)
         for step in script:
             play(world, *step)
         if not (killed and script):
@@ -120,7 +113,7 @@ def test_each_trial_ends_and_each_request_is_answered_once(scripts, slots, retri
                 assert numbers.setdefault(request.token, reply.number) == reply.number
     assert [record.outcome.has_ended for record in records.values()] == [True] * 5
     assert all(bool(r.values) == (r.outcome is Outcome.COMPLETE) for r in records.values())
-    assert world.scheduler.budget.spent == 5
+    assert stored.spent == 5 and not world.limits.has_room(0)
 
 
 WAYS_TO_END = st.tuples(
@@ -189,6 +182,13 @@ def test_a_signal_stops_a_trial_of_which_one_rank_has_returned(rank, outcome):
     assert world.records[0].outcome is outcome
 
 
+@pytest.mark.parametrize("first", [Doubt("first", [(SEARCH, 0)]), ConfigError("first")])
+def test_a_doubt_that_comes_while_the_sweep_is_stopping_still_takes_its_values_back(first):
+    world, earlier = new_world(), getattr(first, "trials", set())
+    world.tell(m.Failed(first), m.Failed(Doubt("second", [(SEARCH, 1)])))
+    assert world.scheduler.shutdown.error.trials == {*earlier, (SEARCH, 1)}
+
+
 def test_an_objective_that_stays_broken_ends_the_sweep_after_some_minutes():
     world = new_world()
     world.succeed(world.tokens[0])
@@ -200,7 +200,7 @@ def test_an_objective_that_stays_broken_ends_the_sweep_after_some_minutes():
     world.run_to_the_end(fail_to_load)
     assert 300 <= world.now < 330
     assert "cannot be loaded" in str(world.scheduler.shutdown.error)
-    assert (len(world.notices), world.scheduler.budget.spent) == (1, 1)
+    assert (len(world.notices), world.stored.spent) == (1, 1)
 
 
 @settings(max_examples=60)
@@ -212,8 +212,7 @@ def test_an_objective_that_stays_broken_ends_the_sweep_after_some_minutes():
     random=st.randoms(use_true_random=False),
 )
 def test_a_budget_ends_with_every_trial_ended(script, slots, total, saves, random):
-    search = BudgetedSearch(total, "trainings", 8, minimize=True, slots=slots)
-    world = World(Scheduler(SchedulerSettings(limits=LIMITS), Budget(search=search), {}), slots)
+    world = new_world(None, slots, budget=(total, "trainings", 8))
     for step in script:
         play(world, *step)
     reached = {}
@@ -224,9 +223,7 @@ def test_a_budget_ends_with_every_trial_ended(script, slots, total, saves, rando
             for step in range(reached.get(number, 0) * saves + 1, 9):
                 reached[number] = step
                 world.ask(token, wire.Report(step=step, value=random.random()))
-                if getattr(
-                    world.replies[world.ask(token, wire.ShouldPrune(rank=None))], "value", 0
-                ):
+                if world.should_prune(token):
                     result = wire.Result(pruned=True)
                     break
             world.ask(token, result)
@@ -236,5 +233,5 @@ def test_a_budget_ends_with_every_trial_ended(script, slots, total, saves, rando
     if not world.scheduler.shutdown.is_draining:
         assert all(record.outcome.has_ended for record in world.records.values())
     if not script:
-        assert search.spent <= total
+        assert world.search.costs.spent <= total
         assert any(record.outcome is Outcome.COMPLETE for record in world.records.values())

@@ -1,31 +1,100 @@
-"""Stands in for the launcher and the study, so that a test can drive the scheduler in any order."""
+"""Stands in for the launcher and the study, so that a test can drive the scheduler in any order.
 
+For whole sweeps on a real study, see in_memory.py.
+"""
+
+import functools
 import itertools
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
+from types import SimpleNamespace
 
+from sweeper.access.snapshot import count_spent
+from sweeper.config.loading import settings_from
 from sweeper.scheduler import messages as m
-from sweeper.scheduler.scheduler import DISMISSAL, RECEIPT
-from sweeper.study.record import Outcome, Record
+from sweeper.scheduler.costs import Costs
+from sweeper.scheduler.ledger import Ledger
+from sweeper.scheduler.policies.budgeted import BudgetedSearch
+from sweeper.scheduler.policies.gpus import GpuChoice
+from sweeper.scheduler.policies.limits import SearchLimits
+from sweeper.scheduler.policies.pruning import Pruning
+from sweeper.scheduler.policies.retries import Retries
+from sweeper.scheduler.policies.sampling import SampledTrials
+from sweeper.scheduler.scheduler import DISMISSAL, RECEIPT, Scheduler, SchedulerSettings
+from sweeper.scheduler.specs import SEARCH, TrialSpec
+from sweeper.study.record import Outcome
 from sweeper.views.events import Notice
 from sweeper_workers.protocol import messages as wire
 from sweeper_workers.protocol.orders import Ended, Stop
 
 
-class World:
-    """Checks each action as it comes. Tasks wait in `tasks` until `work` does the next."""
+@functools.cache
+def settings_with(n_trials=None, max_failures=0):
+    return settings_from({}, in_python=True).but(n_trials=n_trials, max_failures=max_failures)
 
-    def __init__(self, scheduler, slots, records=None):
-        self.scheduler, self.slots = scheduler, slots
-        self.records = {} if records is None else records
+
+class Stored:
+    """What outlives a run."""
+
+    def __init__(self):
+        self.records, self.reports, self.spending = {}, defaultdict(dict), {}
+
+    def trials(self):
+        return [
+            SimpleNamespace(
+                number=number,
+                record=record,
+                outcome=record.outcome,
+                values=record.values,
+                reports=self.reports[number],
+                folder=True,
+                feasible=True,
+                seconds=None,
+            )
+            for number, record in self.records.items()
+        ]
+
+    @property
+    def spent(self):
+        return count_spent(self.trials())
+
+
+class World:
+    """Checks each action as it comes. Tasks wait in `tasks` until `work` does the next.
+
+    `budget` is a total, a unit and `max_step`. With `stored`, it is a study's next run.
+    """
+
+    ledger_class = Ledger
+
+    def __init__(
+        self, n_trials=None, slots=1, stored=None, *, budget=None, retries=0, sign=1, **rules
+    ):
+        self.slots, self.stored = slots, stored or Stored()
+        self.records = self.stored.records
         self.now = 0.0
         self.tokens, self.alive, self.stopped = [], [], set()
         self.tasks = deque()
         self.requests, self.replies = [], {}
         self.running = {}
         self.finished = Counter()
-        self.notices = []
+        self.notices, self.notice_keys = [], []
         self.verdicts = itertools.cycle([False, False, True])
-        self.fill_slots()
+
+        for number, record in self.records.items():
+            if record.outcome is Outcome.RUNNING:
+                self.records[number] = record.but(outcome=Outcome.INTERRUPTED)
+        trials = self.stored.trials()
+        self.ledger = self.ledger_class.of(trials)
+        self.limits = SearchLimits(settings_with(n_trials), trials, self.now)
+        self.gpus = GpuChoice()
+        policies = [self.gpus, Retries(retries), self.limits, Pruning(has_pruner=not budget)]
+        if budget:
+            total, costs = budget[0], Costs(self.ledger, *budget[1:])
+            options = {"minimize": sign == 1, "slots": slots, "stored": self.stored.spending}
+            self.search = BudgetedSearch(total, costs, self.limits, **options)
+            policies.append(self.search)
+        self.scheduler = Scheduler(SchedulerSettings(**rules), [*policies, SampledTrials()])
+        self.tell(m.Opened(SEARCH, "me", self.ledger, trials))
 
     def tell(self, *events):
         for event in events:
@@ -34,14 +103,24 @@ class World:
 
     def fill_slots(self):
         self.tell(m.Tick())
-        while len(self.alive) < self.slots and self.scheduler.demand:
-            self.tell(m.SlotFree(f"attempt-{len(self.tokens)}", seed=len(self.tokens)))
+        while self.fill_a_slot():
+            pass
+
+    def fill_a_slot(self):
+        """Returns the token of the attempt, if one has started."""
+        token = f"attempt-{len(self.tokens)}"
+        if len(self.alive) < self.slots and self.scheduler.demand():
+            self.tell(m.SlotFree(token, seed=len(self.tokens)))
+        return token if token in self.alive else None
 
     def ask(self, token, message):
         """Returns the request's place in `replies`."""
         self.requests.append(m.IncomingRequest(token, message, len(self.requests)))
         self.tell(self.requests[-1])
         return len(self.requests) - 1
+
+    def should_prune(self, token):
+        return getattr(self.replies[self.ask(token, wire.ShouldPrune(rank=None))], "value", False)
 
     def exit(self, how):
         if how.token in self.alive:
@@ -55,9 +134,11 @@ class World:
                 self._assign(task)
             case m.ServeRequest():
                 reply = wire.Answer(value="served")
+            case m.StoreSpending():
+                self.stored.spending = task.spent
             case m.StoreResult():
                 self.records[task.number], reply = task.record, RECEIPT
-            case m.SuspendTrial() | m.FinishTrial():
+            case m.StoreRecord() | m.FinishTrial():
                 assert not self.finished[task.number]
                 self.records[task.number] = task.record
                 self.running.pop(task.number, None)
@@ -71,6 +152,7 @@ class World:
 
     def run_to_the_end(self, behave=None, limit=2000):
         for _ in range(limit):
+            self.fill_slots()
             self.work_all()
             if self.scheduler.is_done:
                 assert sorted(self.replies) == list(range(len(self.requests)))
@@ -78,7 +160,6 @@ class World:
             for token in list(self.alive):
                 (behave or self.succeed)(token)
             self.now += 5
-            self.fill_slots()
         raise AssertionError("the sweep never ends")
 
     def begin(self, token):
@@ -86,6 +167,12 @@ class World:
         asked = self.ask(token, wire.Ready())
         self.work_all()
         return None if self.replies[asked] == DISMISSAL else self.replies[asked]
+
+    def end(self, token, result):
+        self.ask(token, result)
+        self.work_all()
+        self.exit(Ended(token=token, statuses=(int(bool(result.failure)),)))
+        self.work_all()
 
     def succeed(self, token):
         if self.begin(token):
@@ -95,25 +182,21 @@ class World:
         self.exit(Ended(token=token, statuses=(0,)))
 
     def _assign(self, task):
-        number, token = task.number, task.launched.token
-        if number is None:
+        number, token, record = task.trial, task.launched.token, task.record
+        if isinstance(number, TrialSpec):
             number = len(self.records)
-            self.records[number] = Record(owner="me", seed=task.seed)
-            self.tell(m.TrialAdded(number, self.records[number], token))
-        if self.finished[number]:
-            return
+            self.records[number] = task.before
+            self.tell(m.Created(token, number, task.before))
+        assert not self.finished[number]
         assert number not in self.running, "two attempts work on one trial"
-        assert task.seed == self.records[number].seed
-        self.running[number] = token
-        record = self.scheduler.trials[number].record if number in self.scheduler.trials else None
-        record = record or self.records[number]
-        record = record.but(outcome=Outcome.RUNNING, attempts=record.attempts + 1)
-        self.records[number] = record
+        assert record.seed == self.records[number].seed == self.scheduler.attempts[token].seed
+        assert record.attempts == self.records[number].attempts + 1
+        self.running[number], self.records[number] = token, record
         assignment = wire.Assignment(
             number=number,
             trial_id=number,
             attempt=record.attempts,
-            seed=task.seed,
+            seed=record.seed,
             started=None,
             files="",
             checkpoints="",
@@ -122,7 +205,7 @@ class World:
             study_name="",
             directions=("minimize",),
         )
-        self.tell(m.RecordChanged(number, record), m.Assigned(token, assignment))
+        self.tell(m.Assigned(token, assignment, record))
 
     def _carry_out(self, action):
         match action:
@@ -132,6 +215,8 @@ class World:
             case m.Respond(request, reply):
                 assert request.sender not in self.replies, "a request is answered twice"
                 self.replies[request.sender] = reply
+            case m.SaveMeasurement(assignment=assignment, message=wire.Report() as report):
+                self.stored.reports[assignment.number].setdefault(report.step, report.value)
             case m.AskPruner(request):
                 return [m.PrunerAnswered(request, wire.Answer(value=next(self.verdicts)))]
             case m.Task():
@@ -139,6 +224,7 @@ class World:
             case Stop(token=token):
                 assert token in self.alive
                 self.stopped.add(token)
-            case Notice(text):
+            case Notice(text, key=key):
                 self.notices.append(text)
+                self.notice_keys.append(key)
         return []

@@ -1,0 +1,271 @@
+"""Each doubt stops a sweep that would be wrong, and none stops a sweep that only looks so."""
+
+import random
+import time
+
+import pytest
+
+from sweeper_workers.protocol import messages as wire
+
+X = {"x": {"low": 0.0, "high": 1.0}}
+SCORE = {"command": "python train.py {x}", "metric": "score", "space": X}
+BUDGET = {"budget": "8x", "max_step": 8}
+LIMITS = pytest.mark.parametrize("limit", [{"n_trials": 7}, BUDGET], ids=["trials", "budget"])
+
+
+def following(curve):
+    """An objective whose value at each of 8 steps is `curve(x, step)`."""
+    return lambda trial: trial.train([curve(trial.params["x"], step) for step in range(1, 9)])
+
+
+def falling(x, step):
+    return x + 1 / step
+
+
+def climbing(x, step):
+    return x - 1 / step
+
+
+def outcomes(trials):
+    return [str(trial.outcome) for trial in trials]
+
+
+def sound(trials):
+    return [trial for trial in trials if trial.outcome != "doubted"]
+
+
+def assert_nothing_counts(sweeps):
+    study = sweeps.study
+    assert set(outcomes(study.trials)) == {"doubted"}
+    assert study.spent == 0 and not any(trial.values for trial in study.study.trials)
+
+
+# The direction.
+
+
+@pytest.mark.parametrize(
+    ("metric", "curve", "direction"),
+    [
+        ("val_iou", climbing, "maximize"),
+        ("val_loss", climbing, "minimize"),
+        ("score", falling, "minimize"),
+        ("score", lambda x, step: x + abs(step - 4), "minimize"),
+    ],
+)
+def test_a_plain_name_or_a_falling_curve_settles_the_direction(sweeps, metric, curve, direction):
+    trials = sweeps.run(following(curve), **SCORE | {"metric": metric}, n_trials=2)
+    assert (outcomes(trials), sweeps.study.directions) == (["complete"] * 2, (direction,))
+
+
+def test_one_training_that_diverges_does_not_put_the_direction_in_doubt(sweeps):
+    objective = following(lambda x, step: step if x == 1 else falling(x, step))
+    trials = sweeps.run(objective, **SCORE, n_trials=3, enqueue=[{"x": 0.5}, {"x": 1.0}])
+    assert outcomes(trials) == ["complete"] * 3
+
+
+@LIMITS
+def test_a_climbing_curve_asks_for_a_direction_and_its_trial_is_kept(sweeps, limit):
+    told = sweeps.doubt(following(climbing), **SCORE, **limit)
+    assert "`score` has no `direction`, and it climbed" in told and 'direction="maximize"' in told
+    assert outcomes(sound(sweeps.study.trials))[0] == "complete"
+    assert "has no `direction`" in sweeps.doubt(following(climbing), **SCORE, **limit)
+
+    trials = sweeps.run(following(climbing), **SCORE, **limit, direction="maximize")
+    assert (trials[0].outcome, trials[0].record.attempts) == ("complete", 1)
+    assert sweeps.study.study.best_value == max(t.values[0] for t in trials if t.values)
+    assert (sweeps.study.state, sweeps.study.doubt) == ("finished", None)
+
+
+def test_a_single_value_with_no_plain_name_asks_for_a_direction(sweeps):
+    assert "neither its name nor its curve" in sweeps.doubt(lambda trial: 1.0, **SCORE)
+
+
+def naming(metric, curve):
+    def objective(trial):
+        trial.ask(wire.NameMetric(name=metric))
+        return following(curve)(trial)
+
+    return objective
+
+
+@pytest.mark.parametrize(
+    ("metric", "settings", "told"),
+    [
+        ("val_acc", {}, "reports `val_acc`, but the study is to minimize"),
+        ("val_loss", {"direction": "maximize", "pruner": "median"}, "is to maximize"),
+        ("score", {}, "`score` has no `direction`, and it climbed"),
+    ],
+)
+def test_a_callbacks_metric_that_goes_the_other_way_stops_the_sweep(sweeps, metric, settings, told):
+    assert told in sweeps.doubt(naming(metric, climbing), space=X, n_trials=5, **settings)
+    assert len(sweeps.study.trials) <= 2
+
+
+@pytest.mark.parametrize(
+    ("objective", "settings"),
+    [
+        (naming("val_loss", falling), {}),
+        (naming("score", falling), {}),
+        (naming("val_acc", climbing), {"direction": "maximize"}),
+        (naming("val_loss", falling), {"direction": "maximize", "pruner": "none"}),
+        (following(climbing), {}),
+    ],
+)
+def test_an_objective_whose_direction_may_well_be_right_goes_on(sweeps, objective, settings):
+    assert outcomes(sweeps.run(objective, space=X, n_trials=2, **settings)) == ["complete"] * 2
+
+
+# Parameters that never arrive.
+
+
+def test_a_parameter_that_is_not_in_the_command_stops_the_sweep_at_its_first_result(sweeps):
+    settings = SCORE | {"metric": "loss", "space": X | {"y": [1, 2]}}
+    told = sweeps.doubt(lambda trial: trial.arguments["x"], **settings)
+    assert "`y` never reaches the training" in told and "Add {--y} to `command`" in told
+    assert_nothing_counts(sweeps)
+
+
+@pytest.mark.parametrize("n_jobs", [1, 4])
+def test_an_objective_that_never_reads_its_parameters_leaves_no_value(sweeps, n_jobs):
+    told = sweeps.doubt(lambda trial: float(trial.number), space=X, n_trials=20, n_jobs=n_jobs)
+    assert 'Read `trial.params["x"]`' in told
+    assert_nothing_counts(sweeps)
+
+
+@pytest.mark.parametrize(
+    ("objective", "space"),
+    [
+        (lambda trial: trial.params["x"] if trial.number == 2 else 1.0, X),
+        (lambda trial: trial.suggest_float("x", 0, 1), X),
+        (lambda trial: 1.0, {"seed": [1, 2, 3]}),
+        (lambda trial: 1.0, {"x": [1]}),
+    ],
+    ids=["sometimes read", "suggested", "a seed", "a constant"],
+)
+def test_parameters_that_need_not_be_read_each_time_stop_nothing(sweeps, objective, space):
+    assert outcomes(sweeps.run(objective, space=space, n_trials=4)) == ["complete"] * 4
+
+
+@LIMITS
+def test_trials_that_are_all_the_same_run_stop_the_sweep_and_spend_nothing(sweeps, limit):
+    told = sweeps.doubt(following(lambda x, step: 1 / step), space=X, **limit)
+    assert "with different parameters were the very same run" in told
+    assert_nothing_counts(sweeps)
+
+    trials = sound(sweeps.run(following(falling), space=X, **limit))
+    assert sweeps.study.study.best_value == min(t.values[0] for t in trials if t.values)
+    steps = sum(trial.last_step for trial in trials)
+    assert 6.75 * 8 <= steps <= 8 * 8 if limit is BUDGET else len(trials) == 7
+
+
+@LIMITS
+@pytest.mark.parametrize(
+    "curve",
+    [
+        lambda x, step: 0.5,
+        lambda x, step: 0.5 if step > 1 else 0.9,
+        lambda x, step: max(0.5, falling(x, step) - 0.7),
+        lambda x, step: -x * (step == 8),
+        lambda x, step: x + abs(step - 3),
+        lambda x, step: 1 / step - x * (step > 6),
+    ],
+    ids=["flat", "plateau", "tied scores", "zero for long", "overfitting", "acts late"],
+)
+def test_curves_that_only_look_alike_stop_nothing(sweeps, curve, limit):
+    trials = sweeps.run(following(curve), space=X, **limit)
+    assert sweeps.study.state == "finished" and list(trials) == sound(trials)
+    assert limit is not BUDGET or sweeps.study.budget.spent <= 8
+
+
+@pytest.mark.parametrize("n_jobs", [1, 4])
+def test_the_same_runs_are_noticed_long_before_a_budget_is_spent(sweeps, n_jobs):
+    def objective(trial):
+        return trial.params and trial.train([1 / step for step in range(1, 31)])
+
+    assert "very same run" in sweeps.doubt(
+        objective, space=X, budget="20x", max_step=30, n_jobs=n_jobs, sampler="random"
+    )
+    assert sum(trial.last_step or 0 for trial in sweeps.study.trials) < 8 * 30
+
+
+@pytest.mark.parametrize("sampler", ["random", "grid"])
+def test_the_mended_study_runs_again_all_that_the_user_asked_for(sweeps, sampler):
+    def same_run(trial):
+        if trial.number == 0:
+            sweeps.steer("add", "x=7")
+        return following(lambda x, step: 1 / step)(trial)
+
+    settings = {"space": {"x": [*range(8)]}, "sampler": sampler, "n_trials": 8, "pruner": "none"}
+    settings |= {"defaults": {"x": 3}, "enqueue": [{"x": 5}]}
+    sweeps.doubt(same_run, **settings)
+    assert [trial.params["x"] for trial in sweeps.study.trials][:3] == [3, 7, 5]
+    assert_nothing_counts(sweeps)
+
+    trials = sound(sweeps.run(following(falling), **settings))
+    first = [(trial.record.purpose, trial.params["x"]) for trial in trials[:3]]
+    assert first == [("added", 7), ("defaults", 3), ("enqueued", 5)]
+    assert outcomes(trials) == ["complete"] * 8
+    assert sampler != "grid" or sorted(trial.params["x"] for trial in trials) == [*range(8)]
+
+
+# Files that trials share.
+
+
+def reading(path, *, age=0.0, inherited=True, replaced=False, value=lambda x: x):
+    """From the second trial on, each reads a file that was written `age` seconds ago."""
+
+    def objective(trial):
+        yield 1 + random.Random(trial.number).random()
+        read = wire.FileRead(
+            path=path, written=time.time() - age, is_inherited=inherited, is_replaced=replaced
+        )
+        trial.ask(wire.FilesUsed(reads=(read,) if trial.number else ()))
+        return value(trial.params["x"])
+
+    return objective
+
+
+@pytest.mark.parametrize(
+    ("objective", "told"),
+    [
+        (reading("out/last.ckpt"), "which an earlier trial wrote"),
+        (reading("out/state.pkl", replaced=True), "and then wrote it anew"),
+        (reading("out/model.pt", value=lambda x: 0.5), "gave an earlier trial's result"),
+    ],
+)
+def test_a_trial_that_feeds_on_another_does_not_count_and_the_first_is_kept(
+    sweeps, objective, told
+):
+    message = sweeps.doubt(objective, space=X, n_trials=3)
+    assert told in message and "trial.dir" in message
+    assert outcomes(sweeps.study.trials) == ["complete", "doubted"]
+    trials = sweeps.run(lambda trial: trial.params["x"], space=X, n_trials=3)
+    assert outcomes(trials) == ["complete", "doubted", "complete", "complete"]
+
+
+def test_trials_that_share_a_checkpoint_side_by_side_both_do_not_count(sweeps):
+    told = sweeps.doubt(reading("best.pt", inherited=False), space=X, n_trials=3, n_jobs=3)
+    assert "trial 1 and trial 2 ran side by side" in told
+    assert outcomes(sweeps.study.trials)[1:] == ["doubted"] * 2
+
+
+@pytest.mark.parametrize(
+    "objective",
+    [
+        reading("cache/dataset.pt"),
+        reading("checkpoints/resnet.pth"),
+        reading("pretrained/last.ckpt", age=3600),
+        reading("best.pt", inherited=False),
+    ],
+    ids=["a cache", "a download", "from before the sweep", "its own, one trial at a time"],
+)
+def test_a_file_that_carries_nothing_from_trial_to_trial_stops_nothing(sweeps, objective):
+    assert outcomes(sweeps.run(objective, space=X, n_trials=4)) == ["complete"] * 4
+
+
+def test_an_edit_between_two_runs_is_warned_of_once(sweeps):
+    sweeps.run(lambda trial: 1.0, n_trials=2)
+    assert not sweeps.notices
+    sweeps.edit("mended")
+    sweeps.run(lambda trial: 1.0, n_trials=4)
+    assert ["source has changed" in notice for notice in sweeps.notices] == [True]

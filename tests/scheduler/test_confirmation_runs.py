@@ -1,0 +1,104 @@
+"""A confirmation on the search's own scheduler."""
+
+import json
+import random
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from sweeper import ConfigError
+from sweeper.analysis.confirmed import read_confirmed
+
+SETTINGS = {"space": {"x": [1, 2, 3, 4, 5]}, "enqueue": [{"x": 4}, {"x": 5}, {"x": 2}]}
+SETTINGS |= {"n_trials": 2, "confirm": {"top": 1, "seeds": 3}}
+
+
+def noisy(trial):
+    yield 1
+    return trial.params["x"] + random.Random(trial.seed).gauss(0, 0.01)
+
+
+def during_the_confirmation(act, runs=(0,)):
+    def objective(trial):
+        if trial.seed and trial.number in runs:
+            act(trial)
+        return noisy(trial)
+
+    return objective
+
+
+def test_a_cluster_keeps_its_slots_between_the_search_and_its_confirmation(sweeps):
+    sweeps.on_cluster, wanted = True, []
+    objective = during_the_confirmation(lambda trial: wanted.extend(sweeps.slots_wanted))
+    sweeps.run(objective, **SETTINGS, n_jobs=3)
+    assert min(wanted) >= 3 and sweeps.slots_wanted[-1] == 0
+
+
+@pytest.mark.parametrize(("command", "best"), [(("add", "x=1"), 1), (("set", "n_trials=3"), 2)])
+def test_a_confirmation_plans_again_when_the_search_has_been_steered_on(sweeps, command, best):
+    trials = sweeps.run(during_the_confirmation(lambda _: sweeps.steer(*command)), **SETTINGS)
+    assert [trial.params["x"] for trial in trials] == [4, 5, best]
+    assert Counter(run.params["x"] for run in sweeps.runs) == {4: 3, best: 3}
+    assert read_confirmed(sweeps.study).to_json()["winner"] == 2
+    assert sweeps.study.state == "finished"
+
+
+@pytest.mark.parametrize("n_jobs", [1, 2])
+def test_an_edit_during_a_confirmation_makes_the_earlier_runs_again(sweeps, n_jobs):
+    objective = during_the_confirmation(lambda _: sweeps.edit("new"), runs=[1])
+    trials = sweeps.run(objective, **SETTINGS, n_jobs=n_jobs)
+    counted = read_confirmed(sweeps.study).runs.values()
+    [source] = {run.record.source for run in counted}
+    assert len(counted) == 3 and source != trials[0].record.source
+    assert len(sweeps.runs) == 5
+    assert sum("made again" in notice for notice in sweeps.notices) == 1
+
+
+def test_code_that_keeps_changing_gets_no_verdict(sweeps):
+    objective = during_the_confirmation(lambda trial: sweeps.edit(trial.number), runs=range(99))
+    assert "a verdict needs one version" in sweeps.doubt(objective, **SETTINGS)
+    assert read_confirmed(sweeps.study) is None
+    sweeps.run(noisy, **SETTINGS)
+    assert len({run.record.source for run in read_confirmed(sweeps.study).runs.values()}) == 1
+
+
+def test_a_parameter_that_is_the_seed_gets_the_fresh_seeds(sweeps):
+    def objective(trial):
+        return trial.params["x"] + trial.params["seed"] / 2**40
+
+    space = {"x": [1, 2], "seed": [7, 8]}
+    sweeps.run(objective, space=space, sampler="grid", confirm={"top": 2, "seeds": 2})
+    confirmed = read_confirmed(sweeps.study).to_json()
+    assert [each["params"] for each in confirmed["candidates"]] == [{"x": 1}, {"x": 2}]
+    assert confirmed["candidates"][0]["values"] == [1 + s / 2**40 for s in confirmed["seeds"]]
+    assert all(run.params["seed"] == run.record.seed for run in sweeps.runs)
+
+
+def test_the_verdict_and_the_winners_files_follow_the_present_defaults(sweeps, capsys):
+    def objective(trial):
+        x = trial.suggest_categorical("x", [1, 2, 3, 4, 5])
+        Path(trial.dir, "model").write_text(str(x))
+        return x + random.Random(f"{x} {trial.seed}").gauss(0, 0.01)
+
+    def confirmed_with(x):
+        confirm = {"top": 1, "seeds": 3}
+        sweeps.run(objective, n_trials=2, enqueue=[{"x": 3}], defaults={"x": x}, confirm=confirm)
+        confirmed = read_confirmed(sweeps.study).to_json()
+        winner = json.loads((sweeps.folder / "winner.json").read_text())
+        assert (sweeps.folder / "winner/model").read_text() == str(winner["params"]["x"])
+        return confirmed["verdict"], confirmed["candidates"][-1]["params"], winner["params"]
+
+    assert confirmed_with(1) == ("worse", {"x": 1}, {"x": 1})
+    assert confirmed_with(5) == ("better", {"x": 5}, {"x": 1})
+    assert confirmed_with(1) == ("worse", {"x": 1}, {"x": 1})
+    capsys.readouterr()
+    sweeps.run(objective, n_trials=1, enqueue=[{"x": 3}])
+    summary = capsys.readouterr().out
+    assert "Keep your earlier defaults" in summary and "These are your defaults" not in summary
+
+
+def test_defaults_that_the_search_has_not_run_are_not_confirmed(sweeps):
+    sweeps.run(noisy, space=SETTINGS["space"], n_trials=1, defaults={"x": 1})
+    with pytest.raises(ConfigError, match="has not run these `defaults`"):
+        sweeps.sweeper(noisy, space=SETTINGS["space"], defaults={"x": 2}).confirm()
