@@ -9,7 +9,7 @@ from sweeper_workers.protocol import messages as wire
 
 X = {"x": {"low": 0.0, "high": 1.0}}
 SCORE = {"command": "python train.py {x}", "metric": "score", "space": X}
-BUDGET = {"budget": "8x", "max_step": 8}
+BUDGET = {"budget": "8x", "max_step": 8, "sampler": "random"}
 LIMITS = pytest.mark.parametrize("limit", [{"n_trials": 7}, BUDGET], ids=["trials", "budget"])
 
 

@@ -172,7 +172,7 @@ def test_a_trial_that_left_some_defaults_unused_is_not_called_the_defaults(sweep
     sweeps.run(lambda trial: trial.suggest_float("lr", 0, 1), n_trials=2, defaults={"rate": 0.5})
     assert any("`rate`, but never drew it" in notice for notice in sweeps.notices)
     summary = capsys.readouterr().out
-    assert "never drew rate of `defaults`" in " ".join(summary.split())
+    assert "Trial 0 was only a starting point" in " ".join(summary.split())
     assert "our defaults" not in summary and sweeps.study.defaults is None
 
 
