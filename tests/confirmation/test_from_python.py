@@ -17,8 +17,10 @@ def test_confirm_follows_the_setting_and_no_summary_advises_the_command(project)
     confirmed = project.status()["confirmed"]
     assert (len(confirmed["candidates"]), len(confirmed["seeds"])) == (2, 2)
 
-    script = SCRIPT.replace("MORE", "").replace("/ 1e6 + trial.seed % 7", "* 0 + NOISE")
-    script = script.replace("NOISE", "__import__('random').Random(trial.number).random()")
+    # The gap between two settings varies with the seed by too much for two seeds to settle it.
+    script = SCRIPT.replace("MORE", "").replace(
+        "/ 1e6 + trial.seed % 7", "* (1 + trial.seed % 101)"
+    )
     script += "    sweep.run(fresh=True)\n    sweep.confirm(top=2, seeds=2)"
     third = project.python(project.write("s.py", script))
     assert ".confirm()" in first.stdout and ".confirm(seeds=" in third.stdout
