@@ -81,6 +81,15 @@ class FileRetention:
                 self._warn(f"cannot remove {error.filename}: {error.strerror}")
 
 
+def set_files_aside(folder: TrialFolder, attempt: int) -> None:
+    """Leave nothing that the attempt could go on from. Only the latest old files are kept."""
+    if _is_real_folder(folder.checkpoints):
+        shutil.rmtree(folder.checkpoints)
+    if any(folder.files.glob("*")):
+        folder.checkpoints.mkdir(exist_ok=True)
+        folder.files.rename(folder.checkpoints / f"before-attempt-{attempt}")
+
+
 def _remove_checkpoints(folder: TrialFolder) -> None:
     """A checkpoint from `mark_checkpoint` is removed only if it lies in `trial.dir`."""
     marked = Checkpoints(folder.checkpoints).last

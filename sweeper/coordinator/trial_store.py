@@ -27,7 +27,7 @@ from sweeper.config.readers import Invalid
 from sweeper.config.settings import Settings
 from sweeper.coordinator.drawing import Drawing
 from sweeper.coordinator.recovery import recover
-from sweeper.coordinator.retention import FileRetention
+from sweeper.coordinator.retention import FileRetention, set_files_aside
 from sweeper.coordinator.trial_requests import OpenTrial, TrialRequestHandler, answer
 from sweeper.coordinator.unused_settings import UnusedSettings
 from sweeper.diagnosis import Verdict
@@ -203,9 +203,8 @@ class TrialStore:
     def _prepare_folder(self, trial: OpenTrial, task: m.AssignTrial) -> Verdict | None:
         """Make the folder ready, and work out the derived values, which may look into it."""
         folder, settings, record = trial.folder, self.opened.settings, task.record
-        if task.before.starts_over and settings.command and any(folder.files.glob("*")):
-            folder.checkpoints.mkdir(exist_ok=True)
-            folder.files.rename(folder.checkpoints / f"before-attempt-{record.attempts}")
+        if task.before.starts_over:
+            set_files_aside(folder, record.attempts)
         folder.files.mkdir(parents=True, exist_ok=True)
         if isinstance(task.trial, TrialSpec):
             files.link_or_move(Path(task.launched.log), folder.log)
@@ -239,7 +238,8 @@ class TrialStore:
             directions=self.began.directions,
             pauses=bool(settings.budget) and record.may_pause,
             confirms=settings.confirm is not None,
-            starts_over=any(folder.checkpoints.glob("before-attempt-*")) or task.before.starts_over,
+            starts_over=task.before.starts_over,
+            final_step=task.final_step,
             step_limit=storages.step_limit(self.study),
             carried=self.hooks.carried.read() if self.hooks.carried else {},
         )

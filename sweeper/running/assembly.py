@@ -76,6 +76,7 @@ class Run:
                 command=settings.command is not None,
                 ranks=settings.ranks_per_trial,
                 objectives=len(opened.study.directions),
+                max_step=settings.max_step,
                 folder=shown(opened.folder.path),
             )
         )
@@ -108,7 +109,8 @@ class Run:
             self.gpus.sharing = GpuSharing(filter(None, peaks))
         version = self.source.version()
         checks = SharedFiles(settings, study.trials, time.time()), EditedCode(study.trials, version)
-        self.scheduler.policies = [self.gpus, Retries(settings.retries), *checks, *policies]
+        retries = Retries(settings.retries, settings.command is not None)
+        self.scheduler.policies = [self.gpus, retries, *checks, *policies]
         identity, scratch = f"{opened.cwd} {program.identity}", str(opened.folder.scratch)
         context = LaunchContext(identity, version, scratch)
         with ExitStack() as stack:

@@ -125,6 +125,11 @@ class Ledger:
         """All that have been trained."""
         return self._steps + self.offset * self.starts
 
+    def final_step(self, max_step: int | None) -> int | None:
+        """The step at which every training ends, if the setting or the results say so."""
+        is_agreed = len(self.complete) >= 2 and len(self.last_steps) == 1
+        return self.furthest if is_agreed and self.furthest in self.last_steps else max_step
+
     def began(self, number: int, *, may_pause: bool = True) -> Progress:
         training = self.trainings.setdefault(number, Training(number, may_pause))
         steps = training.steps

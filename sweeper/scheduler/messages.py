@@ -288,6 +288,7 @@ class AssignTrial(StudyTask):
     record: Record
     launched: Launched
     room: MemoryLimits
+    final_step: int | None = None
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,7 @@ class SchedulerSettings:
     command: bool = False
     ranks: int = 1
     objectives: int = 1
+    max_step: int | None = None
     folder: str = "the study"
 
 
@@ -269,7 +270,8 @@ class Scheduler:
             gpu_capacity=launched.allocation.capacity,
         )
         attempt.is_creating = not trial
-        task = m.AssignTrial(attempt.study, which, before, record, launched, attempt.room)
+        final = self.sweep.ledgers[attempt.study].final_step(self.rules.max_step)
+        task = m.AssignTrial(attempt.study, which, before, record, launched, attempt.room, final)
         self._do_for(attempt, task)
 
     def _on_opened(self, opened: m.Opened) -> None:
@@ -389,6 +391,11 @@ class Scheduler:
             case wire.RaiseDoubt(text=text):
                 self._abort(Doubt(f"{trial.id}: {text}", [trial.id]))
                 self._do(m.Respond(request, DISMISSAL))
+            case wire.StartOver(why=why):
+                self._orders.append(Notice(f"{trial.id} starts over: {why}", warning=False))
+                attempt.forced = attempt.forced or Cut.STARTS_OVER
+                self._do(m.Respond(request, DISMISSAL))
+                self._stop(attempt, kill=True)
             case wire.Remark():
                 attempt.checkpointed |= isinstance(message, wire.Checkpointed)
                 self._do(m.Respond(request, RECEIPT))

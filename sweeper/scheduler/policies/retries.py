@@ -43,6 +43,7 @@ class Retries(p.Policy):
     """Says what follows an attempt. Every way of running again has a limit."""
 
     retries: int
+    is_command: bool = False
 
     def hear(self, news: p.News, sweep: p.Sweep) -> tuple[()]:
         if isinstance(news, m.Steered):
@@ -57,46 +58,47 @@ class Retries(p.Policy):
             return _after_cut(record, ending, attempt.trial.restarts + 1)
         told = f"{ending.outcome}: {ending.reason}"
         if ending.outcome.is_out_of_memory and not ending.crowded:
-            return _recover(record, ending, attempt, told)
+            return self._recover(record, ending, attempt, told)
         if ending.outcome.is_fault and record.retries < self.retries:
             why = f"{told}; retry {record.retries + 1} of {self.retries}"
             return p.Rerun(record.but(retries=record.retries + 1), why)
         if ending.crowded and (rung := next_rung(record.rung)):
-            return p.Rerun(_on_rung(record, rung), f"{told}; again with less")
+            return p.Rerun(self._on_rung(record, rung), f"{told}; again with less")
         return None
+
+    def _recover(
+        self, record: Record, verdict: Verdict, attempt: Attempt, told: str
+    ) -> p.Rerun | Record:
+        step = attempt.progress.last_step
+        if attempt.checkpointed and _got_further(record, step):
+            record = record.but(continuations=record.continuations + 1, furthest_step=step)
+            return p.Rerun(record, f"{told}; going on from its checkpoint")
+        on_gpu = verdict.outcome is Outcome.GPU_OOM
+        capacity = attempt.room.gpu if on_gpu else attempt.room.host
+        misfit = Misfit(rung=record.rung, on_gpu=on_gpu, capacity=capacity)
+        record = record.but(misfits=(*record.misfits, misfit))
+        if rung := next_rung(record.rung):
+            values = ", ".join(f"{ladder.name}={ladder.value}" for ladder in rung)
+            return p.Rerun(self._on_rung(record, rung), f"{told}; again with {values}")
+        return with_verdict(record, verdict)
+
+    def _on_rung(self, record: Record, rung: Rung) -> Record:
+        """A command must not resume from the files that it wrote under other settings."""
+        return record.but(rung=rung, starts_over=self.is_command)
 
 
 def _after_cut(record: Record, cut: Cut, in_a_row: int) -> p.Rerun | Record:
     if cut is Cut.LOST and record.losses + 1 >= MAX_LOSSES:
         reason = f"{cut.value} {MAX_LOSSES} times"
-    elif cut in (Cut.STALE, Cut.PREEMPTED) and in_a_row >= MAX_RESTARTS:
+    elif cut in (Cut.STALE, Cut.PREEMPTED, Cut.STARTS_OVER) and in_a_row >= MAX_RESTARTS:
         reason = f"{cut.value} {MAX_RESTARTS} times in a row"
     elif cut is Cut.OUTLASTED and in_a_row >= MAX_LOSSES:
         fix = "raise `slurm.time`, or save checkpoints more often"
         reason = f"{cut.value} without getting further; {fix}"
     else:
-        return p.Rerun(record.but(losses=record.losses + (cut is Cut.LOST)), cut.value)
+        losses, starts_over = record.losses + (cut is Cut.LOST), cut is Cut.STARTS_OVER
+        return p.Rerun(record.but(losses=losses, starts_over=starts_over), cut.value)
     return with_verdict(record, Verdict(Outcome.CRASH, reason=reason, cause=reason))
-
-
-def _recover(record: Record, verdict: Verdict, attempt: Attempt, told: str) -> p.Rerun | Record:
-    step = attempt.progress.last_step
-    if attempt.checkpointed and _got_further(record, step):
-        record = record.but(continuations=record.continuations + 1, furthest_step=step)
-        return p.Rerun(record, f"{told}; going on from its checkpoint")
-    on_gpu = verdict.outcome is Outcome.GPU_OOM
-    capacity = attempt.room.gpu if on_gpu else attempt.room.host
-    misfit = Misfit(rung=record.rung, on_gpu=on_gpu, capacity=capacity)
-    record = record.but(misfits=(*record.misfits, misfit))
-    if rung := next_rung(record.rung):
-        values = ", ".join(f"{ladder.name}={ladder.value}" for ladder in rung)
-        return p.Rerun(_on_rung(record, rung), f"{told}; again with {values}")
-    return with_verdict(record, verdict)
-
-
-def _on_rung(record: Record, rung: Rung) -> Record:
-    """A command must not resume from the files that it wrote under other settings."""
-    return record.but(rung=rung, starts_over=True)
 
 
 def _got_further(record: Record, step: int | None) -> bool:

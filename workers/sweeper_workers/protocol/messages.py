@@ -120,7 +120,8 @@ class Remark(Request):
 
 
 class Checkpointed(Remark):
-    pass
+    is_own: bool = False
+    """The objective wrote it with `trial.checkpoint()`, so it may serve a pause."""
 
 
 class NameMetric(Remark):
@@ -160,6 +161,12 @@ class RaiseDoubt(Request):
     """The trial has seen something that would make results wrong. The sweep stops."""
 
     text: str
+
+
+class StartOver(Request):
+    """The attempt cannot faithfully go on from the trial's files. The next gets an empty folder."""
+
+    why: str
 
 
 class Raised(Message):
@@ -225,9 +232,9 @@ class Assignment(Reply):
     step_limit: int = MAX_STEP
     """The largest step that the storage can hold."""
     pauses: bool = False
-    """Whether a trial that is told to prune may be paused, and go on later from its checkpoint."""
     starts_over: bool = False
-    """Earlier attempts' files have been set aside, so what they reported is not the result."""
+    final_step: int | None = None
+    """The step at which every training ends, if that is known."""
     confirms: bool = False
     """Whether the study repeats trials on fresh seeds, so that training must follow `seed`."""
     carried: dict[str, Any] = {}

@@ -30,6 +30,7 @@ from sweeper_workers.protocol.messages import (
     Ready,
     Report,
     ShouldPrune,
+    StartOver,
     Warn,
 )
 from sweeper_workers.protocol.wire import Message, decode
@@ -115,6 +116,11 @@ class Client:
         The first line of `text` says what was seen, and the others give the evidence and the fix.
         """
         self.connection.call(RaiseDoubt(text=text))
+        raise Dismissed
+
+    def start_over(self, why: str) -> NoReturn:
+        """End this attempt, and have the trial run again in an empty folder."""
+        self.connection.call(StartOver(why=why))
         raise Dismissed
 
     def read(self, what: Readable) -> Any:

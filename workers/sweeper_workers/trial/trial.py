@@ -124,7 +124,7 @@ class Trial(optuna.Trial):
             return
         with self._checkpoints.write() as folder:
             yield folder
-        self._connection.tell(Checkpointed())
+        self._connection.tell(Checkpointed(is_own=True))
 
     def mark_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Say that a framework has finished writing a checkpoint of its own."""
