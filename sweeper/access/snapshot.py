@@ -49,6 +49,8 @@ class TrialSnapshot:
     folder: TrialFolder | None
     """None for a trial that another folder, or plain Optuna, started in a shared study."""
     stored: FrozenTrial = field(compare=False, repr=False)
+    frozen_memory: int | None = None
+    """While it is frozen, the bytes that it holds."""
 
     @property
     def drawn(self) -> Mapping[str, Any]:
@@ -68,6 +70,15 @@ class TrialSnapshot:
     @property
     def reports(self) -> Mapping[int, float]:
         return self.stored.intermediate_values
+
+    @property
+    def was_resumed(self) -> bool:
+        """Whether its last process took up a training that an earlier one had begun."""
+        firsts = [each.first_step for each in self.record.history if not each.is_thawed]
+        earlier = [step for step in firsts[:-1] if step is not None]
+        return bool(self.values and earlier) and (
+            (last := firsts[-1]) is None or last > min(earlier)
+        )
 
     def why_not_the_defaults(self, command: Sequence[str] | None) -> str | None:
         """For a trial of `defaults`: why it was only a starting point, and how to mend that."""
@@ -188,6 +199,7 @@ def snapshot_trial(
         record=record,
         folder=folder.trial(trial.number) if own else None,
         stored=trial,
+        frozen_memory=record.frozen_memory if owner_alive else None,
     )
 
 

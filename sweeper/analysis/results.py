@@ -124,6 +124,7 @@ def attributes_of(trial: TrialSnapshot) -> dict[str, Any]:
 
 def result_json(trial: TrialSnapshot) -> Any:
     result = {"number": trial.number, "values": trial.values, "params": trial.params}
+    result |= {"resumed": True} if trial.was_resumed else {}
     return jsonable(
         result | ({"derived": derived} if (derived := trial.record.derived_values) else {})
     )

@@ -48,7 +48,16 @@ from sweeper.study.steering import Checked, SteeringCommand
 from sweeper.views import events
 from sweeper_workers.protocol.job import Job
 from sweeper_workers.protocol.messages import TOKEN_SIZE, FilesUsed, Report
-from sweeper_workers.protocol.orders import Ended, Start, Stop, Usage
+from sweeper_workers.protocol.orders import (
+    Ended,
+    Freeze,
+    NotFrozen,
+    NowFrozen,
+    Start,
+    Stop,
+    Thaw,
+    Usage,
+)
 
 _TICK = 0.25
 _LONGEST_GAP = 2.0
@@ -272,6 +281,8 @@ class Coordinator:
                     events.MemoryUsed(attempt.trial.id.number, event.memory), attempt.study
                 )
                 self._handle([event])
+            case NowFrozen() | NotFrozen() | base.Crowded():
+                self._handle([event])
             case base.LauncherNotice(text, warning):
                 self.bus.display(events.Notice(text, warning))
             case base.LauncherFailed(error):
@@ -289,7 +300,8 @@ class Coordinator:
         if scheduler.shutdown.is_halting:
             self.tasks.is_halting = True
         is_due = time.monotonic() >= self._next_check
-        if not (is_due or scheduler.is_idle or (launcher.has_room() and scheduler.demand())):
+        may_start = launcher.has_room() and scheduler.demand()
+        if scheduler.sweep.attempts and not (is_due or may_start):
             return
         self._check_folder_and_socket()
         if is_due:
@@ -300,12 +312,15 @@ class Coordinator:
         while launcher.has_room() and scheduler.demand() and not declined:
             token, vacancies = secrets.token_hex(TOKEN_SIZE // 2), launcher.vacancies()
             seed = secrets.randbits(32) if self.settings.seed is None else self.settings.seed
-            is_short = len(vacancies) + len(scheduler.attempts) < launcher.jobs
-            self._handle([m.SlotFree(token, seed, vacancies, is_short and bool(launcher.host))])
-            declined = 0 if token in scheduler.attempts else max(1, len(vacancies))
+            running, thawable = len(scheduler.sweep.attempts), launcher.thawable()
+            expects_more = len(vacancies) + running < launcher.jobs and bool(launcher.host)
+            self._handle([m.SlotFree(token, seed, vacancies, expects_more, thawable)])
+            is_taken = token in scheduler.attempts or len(scheduler.sweep.attempts) > running
+            declined = 0 if is_taken else max(1, len(vacancies))
         if launcher.host:
             # A slot with a faulty GPU is kept, or the cluster would give it out again.
-            launcher.expect(scheduler.demand(_MOST_EXPECTED, with_upcoming=True) + declined)
+            wanted = scheduler.new_slots_wanted(_MOST_EXPECTED)
+            launcher.expect(wanted + declined * bool(wanted))
 
     def _check_folder_and_socket(self) -> None:
         is_stopped = False
@@ -347,8 +362,8 @@ class Coordinator:
                 self._new_tasks.append(action)
             case m.StartAttempt():
                 return [self._start(action)]
-            case Stop():
-                self.launcher.stop(action)
+            case Stop() | Freeze() | Thaw():
+                self.launcher.send(action)
                 self._must_poll_launcher = True
             case m.CloseAttempt(token):
                 self._close(token)
@@ -394,7 +409,7 @@ class Coordinator:
             files.metrics = MetricsFile(store.opened.folder.trial(number).metrics)
         files.metrics.append(measurement)
         if isinstance(message, Report) and self.scheduler.rules.objectives == 1:
-            store.mirror.add_report(number, message.step, message.value)
+            store.mirror.add_report(number, message.step, message.value, save.assignment.attempt)
         self.bus.display(events.Measured(number, measurement), save.study)
         if leak := files.leaks.see(measurement):
             self.bus.warn(f"{TrialId(save.study, number)} {leak}")

@@ -1,10 +1,12 @@
-"""Takes up the trials that earlier runs left unfinished, as after a kill."""
+"""Makes a trial's stored state agree with its metrics.jsonl, after a kill or a new start."""
 
 from __future__ import annotations
 
+import optuna
+
 from sweeper.coordinator.trial_requests import OpenTrial
-from sweeper.storage import internals
-from sweeper.study.metrics import REPORTED, read_measurements
+from sweeper.storage import amending, internals
+from sweeper.study.metrics import latest_reports
 from sweeper.study.record import AttemptSummary, Outcome, Record
 
 
@@ -13,29 +15,40 @@ def recover(trial: OpenTrial, record: Record, *, has_budget: bool) -> Record:
     if record.outcome is Outcome.RUNNING and len(trial.live.study.directions) == 1:
         record = _with_last_attempt(trial, record)
     is_paused = record.outcome is Outcome.PAUSED and has_budget
-    return record if is_paused else record.but(outcome=Outcome.INTERRUPTED)
+    outcome = Outcome.PAUSED if is_paused else Outcome.INTERRUPTED
+    return record.but(outcome=outcome, frozen_memory=None)
+
+
+def drop_replaced_reports(study: optuna.Study, trial: OpenTrial) -> None:
+    """An earlier attempt may have reported steps that the last one never came to."""
+    if latest := latest_reports(trial.folder.metrics):
+        stale = {step for step in trial.so_far.intermediate_values if step >= min(latest)}
+        amending.drop_reports(study, internals.id_of(trial.live), stale - latest.keys())
 
 
 def _with_last_attempt(trial: OpenTrial, record: Record) -> Record:
     """Store the reports that only metrics.jsonl has, since that file is ahead of the storage."""
-    reports = [
-        (line.step, line.metrics[REPORTED], line.time)
-        for line in read_measurements(trial.folder.metrics)
-        if line.reported and line.attempt == record.attempts and line.step is not None
-    ]
+    latest = latest_reports(trial.folder.metrics)
+    reports = {step: line for step, line in latest.items() if line.attempt == record.attempts}
     known = trial.so_far.intermediate_values
-    missing = {step: value for step, value, _ in reversed(reports) if step not in known}
-    internals.add_reports_and_attrs(trial.live, dict(sorted(missing.items())))
-    if not reports or len(record.history) >= record.attempts:
+    news = {s: line.value for s, line in reports.items() if repr(known.get(s)) != repr(line.value)}
+    internals.add_reports_and_attrs(trial.live, dict(sorted(news.items())))
+    has_summary = sum(not each.is_thawed for each in record.history) >= record.attempts
+    if has_summary:  # Only what it reported after a thaw is missing.
+        summed = (record.history[-1].last_step or 0) if record.was_paused_last else float("inf")
+        reports = {step: line for step, line in reports.items() if step > summed}
+    if not reports:
         return record
-    span = reports[-1][2] - reports[0][2]
-    pace = span / max(1, len(reports) - 1)
+    times = [line.time for line in reports.values()]
+    span = times[-1] - times[0]
+    pace = span / max(1, len(times) - 1)
     summary = AttemptSummary(
         outcome=Outcome.INTERRUPTED,
         seconds=pace + span,
-        first_step=reports[0][0],
-        last_step=max(step for step, _, _ in reports),
+        first_step=next(iter(reports)),
+        last_step=max(reports),
         first_report=pace,
         last_report=pace + span,
+        is_thawed=has_summary,
     )
     return record.but(history=(*record.history, summary))

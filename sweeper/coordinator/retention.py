@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,11 +17,13 @@ from sweeper.study.layout import TrialFolder
 from sweeper.study.record import Outcome
 from sweeper_workers.trial.checkpoints import Checkpoints
 
+_CHECKPOINT = re.compile(r"(?i)^checkpoints?([-_]\d+)?$|\.(ckpt|pth?|pth\.tar|safetensors)$")
+
 
 class FileRetention:
     """Keeps the files of the `keep` best trials, and of all that have not ended.
 
-    Whatever `keep` is, a paused trial that is ended loses its checkpoints.
+    Whatever `keep` is, a paused trial loses its checkpoints once it cannot go on from them.
     """
 
     _leaders: Leaders
@@ -40,16 +44,23 @@ class FileRetention:
 
     def begin(self, study: StudySnapshot) -> None:
         self._folder, self._leaders = study.folder, Leaders(study.directions)
+        is_command = bool(study.settings.get("command"))
+        self._trim = _remove_saved_models if is_command else _remove_checkpoints
         for trial in study.trials:
             self.rank(trial)
+
+    def trim_paused(self, folder: TrialFolder) -> None:
+        """The trial is no longer frozen. This waits, because it may soon start over there."""
+        if not has_own_checkpoint(folder):
+            self._remove(folder, self._trim)
 
     def rank(self, trial: TrialSnapshot) -> None:
         """Remove the files of this trial, or of the one that it displaces."""
         if not trial.folder or not trial.outcome.has_ended or trial.outcome is Outcome.DOUBTED:
             return
         if self._keep == "all":
-            if trial.record.history and trial.record.history[-1].outcome is Outcome.PAUSED:
-                self._remover.submit(self._remove, trial.folder, _remove_checkpoints)
+            if trial.record.was_paused_last:
+                self._remover.submit(self._remove, trial.folder, self._trim)
             return
         leaders, losers, group = self._leaders, [trial], self._group_of(trial)
         if leaders.losses(trial) is not None:
@@ -81,6 +92,12 @@ class FileRetention:
                 self._warn(f"cannot remove {error.filename}: {error.strerror}")
 
 
+def has_own_checkpoint(folder: TrialFolder) -> bool:
+    """Whether the trial's newest checkpoint is one of `trial.checkpoint()`."""
+    checkpoints = Checkpoints(folder.checkpoints)
+    return checkpoints.last is not None and not checkpoints.last_is_marked
+
+
 def set_files_aside(folder: TrialFolder, attempt: int) -> None:
     """Leave nothing that the attempt could go on from. Only the latest old files are kept."""
     if _is_real_folder(folder.checkpoints):
@@ -99,6 +116,14 @@ def _remove_checkpoints(folder: TrialFolder) -> None:
         _remove_entry(marked)
     if _is_real_folder(folder.checkpoints):
         shutil.rmtree(folder.checkpoints)
+
+
+def _remove_saved_models(folder: TrialFolder) -> None:
+    """A command marks no checkpoint, so they are known by their usual names."""
+    _remove_checkpoints(folder)
+    for parent, folders, names in os.walk(folder.files) if _is_real_folder(folder.files) else ():
+        for name in filter(_CHECKPOINT.search, [*folders, *names]):
+            _remove_entry(Path(parent, name))
 
 
 def _empty(folder: TrialFolder) -> None:

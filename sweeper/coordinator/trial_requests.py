@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import builtins
+import math
 import pickle
 import warnings
 from collections import defaultdict
@@ -24,7 +25,7 @@ from sweeper.scheduler import messages as m
 from sweeper.scheduler.specs import TrialId
 from sweeper.storage import internals
 from sweeper.study.layout import TrialFolder
-from sweeper.study.metrics import read_measurements
+from sweeper.study.metrics import latest_reports, read_measurements
 from sweeper.study.record import RECORD_KEY, Ladder, Outcome
 from sweeper.views import events
 from sweeper_workers.protocol import messages
@@ -147,7 +148,7 @@ class TrialRequestHandler:
         study = self._study
         readers: dict[str, Callable[[], Any]] = {
             "params": lambda: trial.params | trial.derived_values,
-            "reports": lambda: trial.so_far.intermediate_values,
+            "reports": lambda: _reports(trial),
             "logged": lambda: _logged(trial),
             "trial": lambda: internals.storage_of(study).get_trial(internals.id_of(trial.live)),
             "trials": lambda: study.get_trials(deepcopy=False),
@@ -158,6 +159,12 @@ class TrialRequestHandler:
             "algorithms": lambda: cloudpickle.dumps((study.sampler, study.pruner)),
         }
         return readers[what]() if what in readers else getattr(trial.live, what)
+
+
+def _reports(trial: OpenTrial) -> dict[int, float]:
+    stored, latest = trial.so_far.intermediate_values, latest_reports(trial.folder.metrics)
+    older = {step: value for step, value in stored.items() if step < min(latest, default=math.inf)}
+    return older | {step: line.value for step, line in latest.items()}
 
 
 def _logged(trial: OpenTrial) -> dict[str, list[float]]:

@@ -26,8 +26,8 @@ from sweeper.config.expressions import derive
 from sweeper.config.readers import Invalid
 from sweeper.config.settings import Settings
 from sweeper.coordinator.drawing import Drawing
-from sweeper.coordinator.recovery import recover
-from sweeper.coordinator.retention import FileRetention, set_files_aside
+from sweeper.coordinator.recovery import drop_replaced_reports, recover
+from sweeper.coordinator.retention import FileRetention, has_own_checkpoint, set_files_aside
 from sweeper.coordinator.trial_requests import OpenTrial, TrialRequestHandler, answer
 from sweeper.coordinator.unused_settings import UnusedSettings
 from sweeper.diagnosis import Verdict
@@ -153,6 +153,9 @@ class TrialStore:
                 self._store(trial, record)
                 if why:
                     self.show(events.AttemptEnded(self._describe(trial), why))
+            case m.StorePause(record=record):
+                self._store(trial, record)
+                self._follow_pause(trial, task)
             case m.FinishTrial():
                 self._finish(trial, task)
         return None
@@ -203,7 +206,9 @@ class TrialStore:
     def _prepare_folder(self, trial: OpenTrial, task: m.AssignTrial) -> Verdict | None:
         """Make the folder ready, and work out the derived values, which may look into it."""
         folder, settings, record = trial.folder, self.opened.settings, task.record
-        if task.before.starts_over:
+        # What a script saved for itself may lack a part of its state, so it serves no pause.
+        lacks_checkpoint = task.before.was_paused_last and not has_own_checkpoint(folder)
+        if task.before.starts_over or lacks_checkpoint:
             set_files_aside(folder, record.attempts)
         folder.files.mkdir(parents=True, exist_ok=True)
         if isinstance(task.trial, TrialSpec):
@@ -264,6 +269,15 @@ class TrialStore:
         if self.opened.settings.memory_grows_with:
             self.oom_history.learn(trial.so_far, record)
 
+    def _follow_pause(self, trial: OpenTrial, task: m.StorePause) -> None:
+        if task.change == "thawed":
+            size = trial.folder.log.stat().st_size if trial.folder.log.exists() else 0
+            self.show(events.AttemptBegan(self._describe(trial), size, is_thawed=True))
+            return
+        self.show(events.MemoryFrozen(trial.number, task.record.frozen_memory))
+        if task.change == "gone" and self.hooks.retention:
+            self.hooks.retention.trim_paused(trial.folder)
+
     def rule_out(self, trial: OpenTrial, verdict: Verdict) -> None:
         self.events.append(m.RuledOut(TrialId(self.name, trial.number), verdict))
 
@@ -278,6 +292,8 @@ class TrialStore:
     def _finish(self, trial: OpenTrial, task: m.FinishTrial) -> None:
         self._carry(task.carried)
         try:
+            if task.record.attempts > 1 and task.record.outcome is Outcome.COMPLETE:
+                drop_replaced_reports(self.study, trial)
             frozen = self._tell(trial, task.record)
         except UpdateFinishedTrialError:
             frozen = self._stored(trial)

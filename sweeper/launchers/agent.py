@@ -23,14 +23,14 @@ from zmq.utils.monitor import recv_monitor_message
 
 from sweeper.errors import ConfigError
 from sweeper.launchers import base, remote
-from sweeper.launchers.base import GpuAllocation, LauncherFailed, LauncherNotice, Lost
+from sweeper.launchers.base import Crowded, GpuAllocation, LauncherFailed, LauncherNotice, Lost
 from sweeper.launchers.local import LocalLauncher
 from sweeper.launchers.remote import AgentSetup, Dispatch, Relayed
 from sweeper.resources.gpus import MASK, find_gpus
 from sweeper_workers import protocol
 from sweeper_workers.libraries import is_library_file
 from sweeper_workers.protocol.job import Command, Endpoint, Job, Reference
-from sweeper_workers.protocol.orders import Ended, Start, Stop, Usage
+from sweeper_workers.protocol.orders import Ended, Start, Stop
 from sweeper_workers.protocol.wire import Message
 from sweeper_workers.trial.connection import connect
 
@@ -139,11 +139,11 @@ class Agent:
             self.running.add(dispatch.order.token)
             self._launcher.start(dispatch.order, dispatch.slot.allocation)
         else:
-            self._launcher.stop(dispatch.order)
+            self._launcher.send(dispatch.order)
 
     def stop_all(self) -> None:
         for token in self.running:
-            self._launcher.stop(Stop(token=token))
+            self._launcher.send(Stop(token=token))
 
     def wait(self, sources: Iterable[Any]) -> tuple[set[Any], list[Message]]:
         """Wait a moment for the trials or for `sources`. Returns the readable, and what to send.
@@ -155,7 +155,7 @@ class Agent:
             poller = zmq.Poller()
             for source in (*sources, *self._launcher.descriptors()):
                 poller.register(source, zmq.POLLIN)
-            readable = {source for source, _ in poller.poll(500)}
+            readable = {source for source, _ in poller.poll(250)}
             events = self._launcher.take(readable)
         messages: list[Message] = []
         for event in events:
@@ -163,9 +163,9 @@ class Agent:
                 self.running.discard(event.token)
             if isinstance(event, LauncherFailed):
                 raise ConfigError(str(event.error))
-            if isinstance(event, Lost | LauncherNotice):
+            if isinstance(event, Lost | Crowded | LauncherNotice):
                 messages.append(Relayed(event=event))
-            elif isinstance(event, Ended | Usage):
+            elif isinstance(event, Message):
                 messages.append(event)
         return readable, messages
 

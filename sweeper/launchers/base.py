@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 from sweeper.errors import SweeperError
 from sweeper.resources.gpus import Gpu
 from sweeper_workers.protocol.job import Job
-from sweeper_workers.protocol.orders import Ended, Start, Stop, Usage
+from sweeper_workers.protocol.orders import AttemptOrder, Ended, NotFrozen, NowFrozen, Start, Usage
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,27 @@ class QueueChanged:
     """No slot runs, so a budget of time is not being used."""
 
 
-LauncherEvent = Usage | Ended | Lost | LauncherNotice | LauncherFailed | QueueChanged
+@dataclass(frozen=True)
+class Crowded:
+    """One of these frozen attempts must go, for lack of memory or because their job is to end.
+
+    It is said again for as long as it holds.
+    """
+
+    tokens: tuple[str, ...]
+
+
+LauncherEvent = (
+    Usage
+    | NowFrozen
+    | NotFrozen
+    | Crowded
+    | Ended
+    | Lost
+    | LauncherNotice
+    | LauncherFailed
+    | QueueChanged
+)
 """Every attempt that was started ends in exactly one `Ended` or `Lost`."""
 
 
@@ -142,7 +162,11 @@ class Launcher(Protocol):
     def start(self, order: Start, allocation: GpuAllocation) -> None:
         """Start an attempt in one of the vacancies."""
 
-    def stop(self, order: Stop) -> None: ...
+    def thawable(self) -> Container[str]:
+        """While it has room: the tokens of the frozen attempts that a free slot could take."""
+
+    def send(self, order: AttemptOrder) -> None:
+        """Stop, freeze or thaw an attempt. A frozen one has no slot."""
 
     def descriptors(self) -> Iterable[Any]:
         """What to give a `zmq.Poller` to wait for events. They change from call to call."""

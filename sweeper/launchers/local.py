@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -12,7 +13,9 @@ from typing import Literal
 import psutil
 
 from sweeper.errors import ConfigError
+from sweeper.launchers.allowance import MOST_FROZEN, Allowance, is_emergency
 from sweeper.launchers.base import (
+    Crowded,
     GpuAllocation,
     LaunchContext,
     LauncherEvent,
@@ -32,20 +35,26 @@ from sweeper.resources.gpus import (
 )
 from sweeper_workers.protocol.job import Command, Job
 from sweeper_workers.protocol.orders import (
+    AttemptOrder,
     Ended,
     Exit,
+    Freeze,
     Imports,
+    NotFrozen,
+    NowFrozen,
     StaleImport,
     Start,
     Started,
     Stop,
+    Thaw,
     Usage,
 )
 from sweeper_workers.protocol.wire import Channel, wait_readable
-from sweeper_workers.system import cgroups, processes
+from sweeper_workers.system import cgroups, memory, processes
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _TIME_TO_EXIT = 10.0
+_MEMORY_INTERVAL = 0.2
 _OF_ANOTHER_LAUNCHER = (
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     *("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_PROCID", "SLURM_LOCALID"),
@@ -58,13 +67,17 @@ _TASK_LAUNCHERS = ("srun", "mpirun", "mpiexec")
 
 @dataclass
 class _Booking:
-    """An attempt that holds a slot."""
+    """An attempt that has been handed to a supervisor."""
 
     order: Start
     allocation: GpuAllocation
     pids: tuple[int, ...] = ()
     """The process ids of its ranks, once it has started."""
     stopped: bool = False
+    has_slot: bool = True
+    is_frozen: bool = False
+    """From the order to freeze it until the order to thaw or stop it."""
+    memory: int = 0
     peak_gpu_memory: int = 0
     dying: Sequence[psutil.Process] = ()
     """What is left of it after its supervisor was lost."""
@@ -101,6 +114,7 @@ class LocalLauncher:
         self._is_open = self._has_failed = False
         self._must_ask_nvml = True
         """NVML is asked once for each start and end, and not whenever a vacancy is declined."""
+        self._allowance, self._check_memory_at = Allowance(), 0.0
         self.resize(needs.jobs)
 
     def open(self, job: Job, context: LaunchContext) -> None:
@@ -124,7 +138,7 @@ class LocalLauncher:
         most_trials = most_trials_when_sharing(jobs, len(self._gpus), self._cores) if shares else 1
         per_trial = needs.gpus_per_trial / most_trials
         plan = plan_jobs(jobs, self._gpus, per_trial, cores=self._cores, ranks=needs.ranks)
-        self.jobs, self._most_trials = plan.jobs, most_trials
+        self.jobs, self._most_trials, self._most_running = plan.jobs, most_trials, 0
         self._events += (LauncherNotice(notice, warning=False) for notice in plan.notices)
         if self._is_open:  # Each trial's share of the cores may have changed.
             self._fork_server.use_environment(self._environment(self._job))
@@ -154,19 +168,24 @@ class LocalLauncher:
             order = order.model_copy(update={"env": env, "gpu_share": share if share < 1 else None})
         self._fork_server.check_libraries()
         self._hand_over(_Booking(order, allocation))
+        self._most_running = max(self._most_running, len(self._bookings()))
 
-    def stop(self, order: Stop) -> None:
+    def thawable(self) -> set[str]:
+        vacant = {each.gpus for each in self.vacancies()}
+        return {each.order.token for each in self._frozen() if each.allocation.gpus in vacant}
+
+    def send(self, order: AttemptOrder) -> None:
         for supervisor in self._supervisors:
             if (booking := supervisor.booking) and booking.order.token == order.token:
-                booking.stopped = True
-                supervisor.channel.send(order)
-                # A supervisor says `Started` and then reads its orders before it runs anything.
-                # So if it has not said that by now, it never will run this attempt. Waiting for
-                # its answer could take long, because the fork server may be in a slow import.
-                self._listen(supervisor)
-                if supervisor.booking is booking and not booking.pids:
-                    self._events.append(Ended(token=order.token, stop="order"))
-                    self._dismiss(supervisor)
+                match order:
+                    case Freeze():
+                        self._freeze(supervisor, booking)
+                    case Thaw():
+                        booking.is_frozen, self._must_ask_nvml = False, True
+                        booking.has_slot |= order.takes_slot
+                        supervisor.channel.send(order)
+                    case Stop():
+                        self._stop(supervisor, booking, order)
                 return
 
     def descriptors(self) -> Iterable[int]:
@@ -180,6 +199,7 @@ class LocalLauncher:
         for supervisor in ready:
             self._listen(supervisor)
         self._kill_orphans()
+        self._check_memory()
         events, self._events = self._events, []
         return events
 
@@ -219,8 +239,54 @@ class LocalLauncher:
         return environment
 
     def _bookings(self) -> list[_Booking]:
+        """The attempts that have a slot."""
         supervised = [supervisor.booking for supervisor in self._supervisors if supervisor.booking]
-        return supervised + [booking for booking, _ in self._orphans]
+        return [b for b in (*supervised, *(booking for booking, _ in self._orphans)) if b.has_slot]
+
+    def _frozen(self) -> list[_Booking]:
+        bookings = (supervisor.booking for supervisor in self._supervisors)
+        return [each for each in bookings if each and each.is_frozen and not each.has_slot]
+
+    def _stop(self, supervisor: _Supervisor, booking: _Booking, order: Stop) -> None:
+        booking.stopped, booking.is_frozen = True, False
+        supervisor.channel.send(order)
+        # A supervisor says `Started` and then reads its orders before it runs anything. So if it
+        # has not said that by now, it never will run this attempt. Waiting for its answer could
+        # take long, because the fork server may be in a slow import.
+        self._listen(supervisor)
+        if supervisor.booking is booking and not booking.pids:
+            self._events.append(Ended(token=order.token, stop="order"))
+            self._dismiss(supervisor)
+
+    def _freeze(self, supervisor: _Supervisor, booking: _Booking) -> None:
+        token, place = booking.order.token, booking.allocation
+        moved = booking.peak_gpu_memory or place.allowance
+        if place.gpus and moved and moved > self._spare(*memory.free_and_total(self._environ)):
+            self._events.append(
+                NotFrozen(token=token, why="its GPU memory does not fit the host's")
+            )
+        else:
+            booking.is_frozen = True
+            supervisor.channel.send(Freeze(token=token, on_gpu=bool(place.gpus)))
+
+    def _spare(self, free: int, total: int) -> float:
+        running = [booking.memory for booking in self._bookings()]
+        return self._allowance.spare(free, total, running, self._slots)
+
+    @property
+    def _slots(self) -> int:
+        """An agent's `jobs` does not say how many slots its node has."""
+        return max(self.jobs, self._most_running)
+
+    def _check_memory(self) -> None:
+        if time.monotonic() < self._check_memory_at or not (frozen := self._frozen()):
+            return
+        self._check_memory_at = time.monotonic() + _MEMORY_INTERVAL
+        free, total = memory.free_and_total(self._environ)
+        if is_emergency(free, total):
+            self.send(Stop(token=max(frozen, key=lambda each: each.memory).order.token, kill=True))
+        elif len(frozen) > MOST_FROZEN or self._spare(free, total) < 0:
+            self._events.append(Crowded(tuple(each.order.token for each in frozen)))
 
     def _note_busy_gpus(self, booked: Sequence[tuple[str, ...]]) -> None:
         """Ask NVML which GPUs other programs use.
@@ -267,10 +333,25 @@ class LocalLauncher:
                     self._fork_server.unlearn(message, supervisor.generation)
                 case Usage() if booking := supervisor.booking:
                     held = memory_held(booking.allocation.gpus, booking.pids)
+                    booking.memory = message.memory
+                    self._allowance.note(message.memory)
                     self._pass_on(message, booking, held)
+                case NowFrozen() if (booking := supervisor.booking) and booking.is_frozen:
+                    booking.has_slot, booking.memory = False, message.memory
+                    self._must_ask_nvml, self._check_memory_at = True, 0.0
+                    self._allowance.note(message.peak_memory)
+                    self._events.append(message)
+                case NotFrozen() if (booking := supervisor.booking) and booking.is_frozen:
+                    booking.is_frozen = False
+                    self._events.append(message)
                 case Ended() if booking := supervisor.booking:
                     supervisor.booking, self._must_ask_nvml = None, True
+                    self._check_memory_at = 0.0
+                    self._allowance.note(message.peak_memory)
                     self._pass_on(message, booking, message.peak_gpu_memory or 0)
+                    if sum(not each.booking for each in self._supervisors) > self._slots:
+                        self._dismiss(supervisor)  # It was only needed beside a frozen attempt.
+                        return
         if supervisor.channel.closed:
             self._on_supervisor_gone(supervisor)
 

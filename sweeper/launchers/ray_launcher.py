@@ -153,8 +153,9 @@ class RayLauncher(RemoteLauncher):
             lost = "ray: the connection to the cluster is lost; start the sweep again to go on\n"
             output = self._driver.channel.error or self._driver.output().strip()
             self._events.append(LauncherFailed(SweeperError(lost + output)))
-            self._events += (Lost(token, "the cluster is lost") for token in self._busy)
-            self._free, self._busy = [], {}
+            tokens = (*self._busy, *self._slotless)
+            self._events += (Lost(token, "the cluster is lost") for token in tokens)
+            self._free, self._busy, self._slotless = [], {}, {}
 
 
 class DriverProcess:

@@ -14,6 +14,7 @@ from typing import Literal
 import zmq
 
 from sweeper.launchers.base import (
+    Crowded,
     GpuAllocation,
     LaunchContext,
     LauncherEvent,
@@ -22,7 +23,16 @@ from sweeper.launchers.base import (
     ResourceRequest,
 )
 from sweeper_workers.protocol.job import Endpoint, Job
-from sweeper_workers.protocol.orders import Ended, Start, Stop, Usage
+from sweeper_workers.protocol.orders import (
+    AttemptOrder,
+    Ended,
+    NotFrozen,
+    NowFrozen,
+    Start,
+    Stop,
+    Thaw,
+    Usage,
+)
 from sweeper_workers.protocol.wire import Message
 
 
@@ -49,13 +59,13 @@ class Dispatch(Message):
     """An order for an agent."""
 
     slot: Slot
-    order: Start | Stop
+    order: Start | AttemptOrder
 
 
 class Relayed(Message):
-    """An event of an agent's local launcher. `Usage` and `Ended` are messages already."""
+    """An event of an agent's local launcher. Its other events are messages already."""
 
-    event: Lost | LauncherNotice
+    event: Lost | Crowded | LauncherNotice
 
 
 class Unusable(Message):
@@ -72,6 +82,8 @@ class RemoteLauncher(ABC):
         self._limit: int | Literal["auto"] = needs.jobs
         self._free: list[Slot] = []
         self._busy: dict[str, Slot] = {}
+        self._slotless: dict[str, Slot] = {}
+        """The attempts that are frozen, or thawed only to end, and the slots that they left."""
         self._events: list[LauncherEvent] = []
         self._said: set[LauncherNotice] = set()
 
@@ -90,9 +102,19 @@ class RemoteLauncher(ABC):
         slot = self._busy[order.token] = self._free.pop(index)
         self._dispatch(Dispatch(slot=slot, order=order))
 
-    def stop(self, order: Stop) -> None:
-        if slot := self._busy.get(order.token):
+    def thawable(self) -> set[str]:
+        return {token for token, left in self._slotless.items() if self._free_like(left)}
+
+    def send(self, order: AttemptOrder) -> None:
+        token = order.token
+        if isinstance(order, Thaw) and order.takes_slot:
+            self._busy[token] = self._free_like(self._slotless.pop(token))[-1]
+            self._free.remove(self._busy[token])
+        if slot := self._busy.get(token) or self._slotless.get(token):
             self._dispatch(Dispatch(slot=slot, order=order))
+
+    def _free_like(self, slot: Slot) -> list[Slot]:
+        return [s for s in self._free if (s.agent, s.allocation) == (slot.agent, slot.allocation)]
 
     @abstractmethod
     def _dispatch(self, dispatch: Dispatch) -> None:
@@ -102,8 +124,15 @@ class RemoteLauncher(ABC):
         match message:
             case Slot():
                 self._free.append(message)
-            case Usage():
+            case (Usage() as event) | (NotFrozen() as event) | Relayed(event=Crowded() as event):
+                self._events.append(event)
+            case NowFrozen(token=token) if token in self._busy:
+                self._slotless[token] = self._busy.pop(token)
+                self._free.append(self._slotless[token])
                 self._events.append(message)
+            case (Ended() as end) | Relayed(event=Lost() as end) if end.token in self._slotless:
+                del self._slotless[end.token]
+                self._events.append(end)
             case (Ended() as end) | Relayed(event=Lost() as end) if end.token in self._busy:
                 self._free.append(self._busy.pop(end.token))
                 self._events.append(end)
@@ -117,11 +146,11 @@ class RemoteLauncher(ABC):
             return slot.agent == agent and number in (None, slot.number)
 
         self._free = [slot for slot in self._free if not is_meant(slot)]
-        tokens = [token for token, slot in self._busy.items() if is_meant(slot)]
+        tokens = [token for token, slot in (self._busy | self._slotless).items() if is_meant(slot)]
         for token in tokens:
             # The agent may be well, but the cluster is about to give its GPUs to someone else.
-            self.stop(Stop(token=token, kill=True))
-            del self._busy[token]
+            self.send(Stop(token=token, kill=True))
+            del (self._busy if token in self._busy else self._slotless)[token]
         return tokens
 
     def _say(self, notice: LauncherNotice) -> None:

@@ -27,7 +27,7 @@ from sweeper.launchers.agent import (
 from sweeper.launchers.remote import AgentSetup, Dispatch, Relayed, Slot
 from sweeper.resources.gpus import MASK
 from sweeper_workers.protocol.job import Endpoint
-from sweeper_workers.protocol.orders import Ended, Exit, Start
+from sweeper_workers.protocol.orders import Ended, Exit, Start, Thaw
 from sweeper_workers.protocol.wire import Message, decode, encode
 from sweeper_workers.system import signals
 
@@ -211,7 +211,7 @@ class JobAgent:
             self._send(self._held.pop(0)[1])
         while link.socket.poll(0):
             match decode(link.socket.recv(), Message):
-                case Dispatch(order=Start()) if self._is_ending:
+                case Dispatch(order=Start() | Thaw()) if self._is_ending:
                     pass
                 case Dispatch() as dispatch:
                     agent.handle_order(dispatch)

@@ -27,6 +27,7 @@ import zmq
 from sweeper.errors import ConfigError, SweeperError
 from sweeper.launchers.agent import SILENCE, SharedFiles, installed_sweeper
 from sweeper.launchers.base import (
+    Crowded,
     LaunchContext,
     LauncherEvent,
     LauncherFailed,
@@ -53,7 +54,7 @@ from sweeper.launchers.slurm_job import (
     batch_script,
 )
 from sweeper_workers.protocol.job import Endpoint, Job
-from sweeper_workers.protocol.orders import Ended, Exit, Start
+from sweeper_workers.protocol.orders import Ended, Exit, NowFrozen, Start, Thaw
 from sweeper_workers.protocol.wire import Message, decode, encode
 
 _SHORTEST_POLL, _LONGEST_POLL = 2.0, 30.0
@@ -101,7 +102,7 @@ class SlurmJob:
     ends_at: float = math.inf
     gone_at: float = math.inf
     attempts: dict[str, float] = field(default_factory=dict)
-    """For the token of each attempt that it has not seen to its end, when that began."""
+    """For the token of each attempt that has one of its slots, when it got that."""
 
     def __str__(self) -> str:
         return f"job {self.id} on {self.node}" if self.node else f"job {self.id}"
@@ -225,10 +226,11 @@ class SlurmLauncher(RemoteLauncher):
 
     def _dispatch(self, dispatch: Dispatch) -> None:
         job = self._all[dispatch.slot.agent]
-        if isinstance(dispatch.order, Start):
-            self._expected = max(0, self._expected - 1)
+        order = dispatch.order
+        if isinstance(order, Start) or (isinstance(order, Thaw) and order.takes_slot):
+            self._expected = max(0, self._expected - isinstance(order, Start))
             job.starts += 1
-            job.attempts[dispatch.order.token] = time.monotonic()
+            job.attempts[order.token] = time.monotonic()
         self._send(job, dispatch)
 
     def _receive(self, now: float) -> None:
@@ -272,7 +274,9 @@ class SlurmLauncher(RemoteLauncher):
                 message = message.model_copy(update={"allocation": allocation})
             case JobEnding():
                 job.state, job.was_signalled = JobState.ENDING, True
-            case Ended(token=token) | Relayed(event=Lost(token=token)) if token in job.attempts:
+            case Ended(token=token) | NowFrozen(token=token) | Relayed(event=Lost(token=token)) if (
+                token in job.attempts
+            ):
                 self._durations.append(now - job.attempts.pop(token))
         self._on_agent_message(message)
         if job.state is not JobState.CONNECTED:
@@ -310,7 +314,8 @@ class SlurmLauncher(RemoteLauncher):
         return job.ends_at - now < time_worth_starting(self._durations, job.info.time_limit)
 
     def _on_gone(self, job: SlurmJob, now: float) -> None:
-        self._remove_slots(job.key)
+        frozen = (token for token in self._remove_slots(job.key) if token not in job.attempts)
+        self._events += (Lost(token, f"{job} ended", routine=True) for token in frozen)
         self._send(job, Exit())
         job.state, job.peer, job.gone_at = JobState.GONE, None, min(job.gone_at, now)
         self._poll_interval = _SHORTEST_POLL
@@ -352,7 +357,14 @@ class SlurmLauncher(RemoteLauncher):
         else:
             self._fail(ConfigError(f"slurm: {why} before it ran a trial\n{output}"))
 
+    def _frozen_in(self, job: SlurmJob) -> tuple[str, ...]:
+        return tuple(token for token, slot in self._slotless.items() if slot.agent == job.key)
+
     def _give_back(self, job: SlurmJob) -> None:
+        """Its frozen trials get to save first. This is called again until they have."""
+        if frozen := self._frozen_in(job):
+            self._events.append(Crowded(frozen))
+            return
         self._withhold_slots(job)
         if not self._send(job, Exit()):
             self._slurm_cancel(job)
@@ -371,7 +383,7 @@ class SlurmLauncher(RemoteLauncher):
         self._surplus_since = min(self._surplus_since, now) if len(live) > wanted else math.inf
         if now > self._surplus_since + _TIME_IDLE:
             idle = [job for job in live if job.id and not job.attempts]
-            for job in sorted(idle, key=lambda job: job.has_served)[: len(live) - wanted]:
+            for job in sorted(idle, key=self._worth)[: len(live) - wanted]:
                 self._give_back(job)
         if (
             len(live) < wanted
@@ -379,6 +391,9 @@ class SlurmLauncher(RemoteLauncher):
             and (self._failures < _JOB_TRIES or not live)
         ):
             self._submit()
+
+    def _worth(self, job: SlurmJob) -> tuple[bool, int]:
+        return job.has_served, len(self._frozen_in(job))
 
     def _may_submit(self, now: float) -> bool:
         """False until Slurm has answered every call, and said why each job with no trial ended."""

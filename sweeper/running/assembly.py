@@ -25,6 +25,7 @@ from sweeper.objective.source import Source
 from sweeper.running.program import Program
 from sweeper.scheduler.checks.edits import EditedCode
 from sweeper.scheduler.checks.shared_files import SharedFiles
+from sweeper.scheduler.policies.freezing import FreezingChecks
 from sweeper.scheduler.policies.gpu_sharing import GpuSharing
 from sweeper.scheduler.policies.gpus import GpuChoice
 from sweeper.scheduler.policies.retries import Retries
@@ -109,8 +110,11 @@ class Run:
             self.gpus.sharing = GpuSharing(filter(None, peaks))
         version = self.source.version()
         checks = SharedFiles(settings, study.trials, time.time()), EditedCode(study.trials, version)
+        # A frozen trial's copy of carried globals would grow stale.
+        may_freeze = not any(store.hooks.carried for store in self.tasks.stores.values())
+        freezing = FreezingChecks(study.trials, settings.max_step, may_freeze=may_freeze)
         retries = Retries(settings.retries, settings.command is not None)
-        self.scheduler.policies = [self.gpus, retries, *checks, *policies]
+        self.scheduler.policies = [self.gpus, freezing, retries, *checks, *policies]
         identity, scratch = f"{opened.cwd} {program.identity}", str(opened.folder.scratch)
         context = LaunchContext(identity, version, scratch)
         with ExitStack() as stack:

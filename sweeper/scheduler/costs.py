@@ -63,6 +63,12 @@ class Costs:
         steps, start_up = self.length, self._start_up_seconds
         if progress and progress.last_step is not None:
             steps, start_up = self.last_step - progress.last_step, 0.0
+        elif (
+            training
+            and training.steps
+            and (training.is_frozen or (progress and progress.is_thawed))
+        ):
+            steps, start_up = self.last_step - training.steps[-1], 0.0
         elif training and training.steps and ledger.resumes:
             # Until a paused trial has been seen to use a checkpoint, none is trusted to.
             steps = min(steps, self.last_step - training.steps[-1] + ledger.most_redone)
@@ -109,7 +115,7 @@ class Costs:
 
     @property
     def _start_up_seconds(self) -> float:
-        """What an attempt takes beyond its steps: starting, loading and saving."""
+        """What an attempt takes beyond its steps: starting and loading."""
         steps = _median(self.ledger.first_steps) * self._seconds_per_step()
         return max(_median(self.ledger.start_ups) - steps, 0.0)
 

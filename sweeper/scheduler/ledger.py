@@ -21,6 +21,7 @@ class Progress:
     """How far a running attempt has got. Times are seconds since it was started."""
 
     after_pause: bool = False
+    """It is a new process for a paused trial."""
     reports_before: int = 0
     stored_step: int | None = None
     """The last step that earlier attempts reported."""
@@ -32,6 +33,8 @@ class Progress:
     last_time: float = 0.0
     last_value: float | None = None
     non_finite_in_a_row: int = 0
+    is_thawed: bool = False
+    """The attempt was frozen before, and all of this is since its thaw."""
 
     @property
     def is_catching_up(self) -> bool:
@@ -51,6 +54,7 @@ class Progress:
             first_report=round(self.first_time, 3),
             last_report=round(self.last_time, 3),
             is_free=is_free,
+            is_thawed=self.is_thawed,
         )
 
 
@@ -62,6 +66,7 @@ class Training:
     may_pause: bool = True
     outcome: Outcome = Outcome.RUNNING
     is_feasible: bool = True
+    is_frozen: bool = False
     is_stuck: bool = False
     """It paused without getting any further, and might do so for ever."""
     steps: list[int] = field(default_factory=list)
@@ -130,13 +135,20 @@ class Ledger:
         is_agreed = len(self.complete) >= 2 and len(self.last_steps) == 1
         return self.furthest if is_agreed and self.furthest in self.last_steps else max_step
 
-    def began(self, number: int, *, may_pause: bool = True) -> Progress:
+    def is_at_end(self, number: int, max_step: int | None) -> bool:
+        """Whether the trial has got as far as any training can be expected to."""
+        *_, before, last = [-self.offset, -self.offset, *self.trainings[number].steps]
+        if max_step is not None and 2 * last - before + self.offset > max_step:
+            return True
+        return self.last_steps == {last} and last == self.furthest
+
+    def began(self, number: int, *, may_pause: bool = True, is_thawed: bool = False) -> Progress:
         training = self.trainings.setdefault(number, Training(number, may_pause))
-        steps = training.steps
+        steps, after_pause = training.steps, training.can_continue and not is_thawed
         self.running[number] = progress = Progress(
-            training.can_continue, len(steps), steps[-1] if steps else None
+            after_pause, len(steps), steps[-1] if steps else None, is_thawed=is_thawed
         )
-        training.outcome = Outcome.RUNNING
+        training.outcome, training.is_frozen = Outcome.RUNNING, False
         return progress
 
     def reported(self, number: int, step: int, value: float, seconds: float) -> None:
@@ -172,9 +184,9 @@ class Ledger:
         progress = self.running.pop(number, None)
         training.outcome, training.is_feasible = outcome, is_feasible
         if progress and progress.first_step is not None and progress.last_step is not None:
-            saving = max(seconds - progress.last_time, 0.0) * (outcome is Outcome.PAUSED)
-            insort(self.start_ups, progress.first_time + saving)
-            insort(self.first_steps, max(progress.first_step - max(progress.origin, 0), 1))
+            if not progress.is_thawed:
+                insort(self.start_ups, progress.first_time)
+                insort(self.first_steps, max(progress.first_step - max(progress.origin, 0), 1))
             self._steps -= (progress.last_step - progress.origin) * is_free
         if outcome is Outcome.PAUSED:
             self.pauses += 1
@@ -194,7 +206,7 @@ class Ledger:
         number, reports = trial.number, trial.reports
         history, steps = trial.record.history or (_estimated(trial, reports),), sorted(reports)
         for attempt in history:
-            self.began(number, may_pause=trial.record.may_pause)
+            self.began(number, may_pause=trial.record.may_pause, is_thawed=attempt.is_thawed)
             first, last = attempt.first_step, attempt.last_step
             if first is not None and last is not None:
                 self.reported(number, first, reports.get(first, math.nan), attempt.first_report)

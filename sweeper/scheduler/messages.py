@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from sweeper.access.snapshot import TrialSnapshot
 from sweeper.config.settings import Settings
 from sweeper.diagnosis import Verdict
-from sweeper.launchers.base import GpuAllocation, Lost
+from sweeper.launchers.base import Crowded, GpuAllocation, Lost
 from sweeper.resources.oom_history import MemoryLimits
 from sweeper.scheduler.ledger import Ledger
 from sweeper.scheduler.specs import TrialId, TrialSpec
@@ -17,7 +17,7 @@ from sweeper.study.record import Record, Rung
 from sweeper.views.events import Notice
 from sweeper_workers.protocol.job import Limits
 from sweeper_workers.protocol.messages import Assignment, Log, Reply, Report, Request
-from sweeper_workers.protocol.orders import Ended, Stop, Usage
+from sweeper_workers.protocol.orders import AttemptOrder, Ended, NotFrozen, NowFrozen, Usage
 
 # Events. An attempt is named by its token.
 
@@ -32,6 +32,8 @@ class SlotFree:
     """Best first. The scheduler may decline them all, and is then asked again later."""
     expects_more: bool = False
     """A cluster has yet to give all the slots that were asked for."""
+    thawable: Container[str] = ()
+    """The frozen attempts that could go on in one of the vacancies."""
 
 
 @dataclass(frozen=True)
@@ -185,6 +187,9 @@ Event = (
     | PrunerAnswered
     | Exited
     | Usage
+    | NowFrozen
+    | NotFrozen
+    | Crowded
     | Signalled
     | Tick
     | Failed
@@ -315,7 +320,14 @@ class ServeRequest(TrialTask):
 @dataclass(frozen=True)
 class StoreRecord(TrialTask):
     why: str | None = None
-    """Why its attempt is over, if it is."""
+    """Why its attempt is over or paused, if it is."""
+
+
+@dataclass(frozen=True)
+class StorePause(TrialTask):
+    """A paused trial's processes have been frozen or thawed, or are gone."""
+
+    change: Literal["frozen", "thawed", "gone"]
 
 
 @dataclass(frozen=True)
@@ -333,4 +345,13 @@ class FinishTrial(TrialTask):
     carried: Mapping[str, Any] = field(default_factory=dict)
 
 
-Action = StartAttempt | Stop | CloseAttempt | Respond | SaveMeasurement | AskPruner | Notice | Task
+Action = (
+    StartAttempt
+    | AttemptOrder
+    | CloseAttempt
+    | Respond
+    | SaveMeasurement
+    | AskPruner
+    | Notice
+    | Task
+)

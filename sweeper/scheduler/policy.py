@@ -26,6 +26,9 @@ class Sweep:
     trials: dict[TrialId, ScheduledTrial] = field(default_factory=dict)
     """Those of this folder that have not ended."""
     attempts: dict[str, Attempt] = field(default_factory=dict)
+    """Those that work in a slot, by token."""
+    paused: dict[str, Attempt] = field(default_factory=dict)
+    """Those of paused trials, which are frozen or on their way out."""
     ledgers: dict[str, Ledger] = field(default_factory=dict)
     """By study."""
     now: float = 0.0
@@ -36,6 +39,8 @@ class Sweep:
 
 @dataclass(frozen=True)
 class AttemptStarted:
+    """It has got a slot, for the first time or after being frozen."""
+
     attempt: Attempt
 
 
@@ -55,7 +60,7 @@ class Asked:
 
 @dataclass(frozen=True)
 class TrialChanged:
-    """An attempt of the trial is over, or the trial has ended without one. See its outcome."""
+    """Its attempt is over or paused, or the trial has ended without one. See its outcome."""
 
     trial: ScheduledTrial
 
@@ -76,7 +81,14 @@ class GiveUp:
     halts: bool
 
 
-Order = Notice | m.RuledOut | m.Failed | GiveUp | m.Task
+@dataclass(frozen=True)
+class Release:
+    """The attempt cannot stay frozen. It gets to save, and its trial stays paused."""
+
+    attempt: Attempt
+
+
+Order = Notice | m.RuledOut | m.Failed | GiveUp | Release | m.Task
 """A notice is shown only once in a run."""
 
 

@@ -11,7 +11,7 @@ import itertools
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from sweeper.diagnosis import Evidence, Verdict, diagnose
 from sweeper.errors import ConfigError, Doubt, FolderLost, StorageError
@@ -32,7 +32,7 @@ from sweeper.study.record import Outcome, Record
 from sweeper.views.events import Notice
 from sweeper_workers.protocol import messages as wire
 from sweeper_workers.protocol.job import Limits
-from sweeper_workers.protocol.orders import Ended, Stop
+from sweeper_workers.protocol.orders import Ended, Freeze, NotFrozen, NowFrozen, Stop, Thaw
 from sweeper_workers.system import signals
 
 DISMISSAL = wire.Refusal(error="Dismissed", message="the coordinator has no use for this attempt")
@@ -40,6 +40,8 @@ RECEIPT = wire.Answer()
 
 _SIGNAL_DELAY = 2.0
 """Slurm signals every process of a job, and a trial may get the signal this long before we do."""
+_RELEASED_AT_ONCE = 4
+_TIME_TO_SAVE = 600.0
 
 T = TypeVar("T")
 
@@ -63,7 +65,9 @@ class Scheduler:
         self.rules = rules
         self.policies = list(policies)
         self.sweep = p.Sweep()
-        self.trials, self.attempts = self.sweep.trials, self.sweep.attempts
+        self.trials = self.sweep.trials
+        self.attempts: dict[str, Attempt] = {}
+        """All, whether they work or are paused."""
         self.shutdown = Shutdown()
         self.is_done = False
         self._queue: list[ScheduledTrial] = []
@@ -88,6 +92,8 @@ class Scheduler:
                 self.attempts[token].launched = event
             case m.Exited(how) if (attempt := self.attempts.get(how.token)) and not attempt.exited:
                 self._on_exit(attempt, event)
+            case NowFrozen() | NotFrozen() if attempt := self.sweep.paused.get(event.token):
+                self._on_frozen(attempt, event)
             case m.Opened():
                 self._on_opened(event)
             case m.Created(token):
@@ -113,6 +119,7 @@ class Scheduler:
             self._conclude(self.attempts.pop(attempt.token))
             self._follow_orders()
         if isinstance(event, m.Tick):
+            self._release_what_is_due()
             self._end_if_idle()
         return self._actions
 
@@ -134,6 +141,8 @@ class Scheduler:
                         self._do(order)
                 case m.RuledOut(id, verdict) if id in self.trials:
                     self._rule_out(self.trials[id], verdict)
+                case p.Release(attempt):
+                    self._release(attempt)
                 case m.Failed(error):
                     self._abort(error)
                 case p.GiveUp(why, halts) if self.has_work_left and not self.shutdown.is_halting:
@@ -153,14 +162,20 @@ class Scheduler:
 
     # What runs next.
 
-    def demand(self, at_most: int = 1, *, with_upcoming: bool = False) -> int:
-        """How many more attempts would be started now, if there were room for all."""
+    def demand(self) -> bool:
+        """Whether there is work for a free slot now."""
+        return not self._must_wait and _first_work(self._wanted()) is not None
+
+    def new_slots_wanted(self, at_most: int) -> int:
+        """For how much work a cluster should give slots. A frozen trial cannot move to one."""
+        wanted = (work for work in self._wanted() if not self._paused_attempt(work))
+        return 0 if self._must_wait else len(list(itertools.islice(wanted, at_most)))
+
+    @property
+    def _must_wait(self) -> bool:
         # An attempt that has exited may be about to put its trial at the head of the queue.
         undecided = any(attempt.exited and attempt.tasks for attempt in self.attempts.values())
-        if undecided or self.sweep.now < self._false_starts.not_before:
-            return 0
-        wanted = (w for w in self._wanted() if with_upcoming or not isinstance(w, Upcoming))
-        return len(list(itertools.islice(wanted, at_most)))
+        return undecided or self.sweep.now < self._false_starts.not_before
 
     @property
     def is_idle(self) -> bool:
@@ -169,13 +184,16 @@ class Scheduler:
     @property
     def has_work_left(self) -> bool:
         """Whether another run would find something to do."""
-        return bool(self.trials or _first_work(self._proposed([])))
+        is_due = any(each.record.outcome is not Outcome.PAUSED for each in self.trials.values())
+        return bool(is_due or _first_work(self._proposed([])))
 
     def _wanted(self) -> Iterator[Work | Upcoming]:
         """All that could start now, most urgent first."""
         yield from self._queued()
         if not self.shutdown.is_draining:
-            yield from self._proposed([each.spec for each in self.attempts.values() if each.spec])
+            yield from self._proposed(
+                [each.spec for each in self.sweep.attempts.values() if each.spec]
+            )
 
     def _queued(self) -> Iterator[Continue]:
         for trial in () if self.shutdown.is_halting else self._queue:
@@ -202,15 +220,33 @@ class Scheduler:
 
     def _fill(self, free: m.SlotFree) -> None:
         """Start the first piece of work that one of the vacancies suits."""
+        paused = self.sweep.paused.values()
+        # An attempt that is saving has the memory, and perhaps the GPU, that the next one needs.
+        saving = [each for each in paused if each.released is not None and each.has_left_slot]
+        vacancies = [v for v in free.vacancies if not any(each.is_beside(v) for each in saving)]
         wanted = (work for work in self._wanted() if not isinstance(work, Upcoming))
-        for work in itertools.islice(wanted, len(self._queue) + 1):
+        stranded = []
+        for work in itertools.islice(wanted, len(self._queue) + len(paused) + 1):
             trial = self.trials[work.trial] if isinstance(work, Continue) else None
-            offers = [p.Offer(vacancy) for vacancy in free.vacancies]
+            offers = [p.Offer(vacancy) for vacancy in vacancies]
+            if frozen := self._paused_attempt(work):
+                own = frozen.launched.allocation
+                fits = frozen.phase is AttemptPhase.FROZEN and frozen.token in free.thawable
+                same = (o for o in offers if frozen.is_beside(o.allocation))
+                offers = [each for each in same if fits and each.allocation.gpus == own.gpus]
+                stranded += [frozen] * frozen.has_left_slot
             for policy in self.policies:
                 offers = policy.place(trial, offers, self.sweep)
             if offers:
-                self._start(free, work, offers[0])
+                self._thaw(frozen) if frozen else self._start(free, work, offers[0])
                 return
+            if frozen and not (frozen.phase is AttemptPhase.FROZEN and frozen.has_left_slot):
+                return  # It can go on in a moment, and must not lose its turn.
+        if stranded and not self.sweep.attempts and all(a.released is None for a in paused):
+            self._release(stranded[0])  # No slot that it could use will come free.
+
+    def _paused_attempt(self, work: Work | Upcoming) -> Attempt | None:
+        return self.trials[work.trial].attempt if isinstance(work, Continue) else None
 
     def _start(self, free: m.SlotFree, work: Work, offer: p.Offer) -> None:
         launched, limits = m.Launched(free.token, allocation=offer.allocation), self.rules.limits
@@ -222,7 +258,7 @@ class Scheduler:
         else:
             seed = free.seed if work.seed is None else work.seed
             attempt = Attempt(launched, seed, now, limits, work.study, work)
-        self.attempts[free.token] = attempt
+        self.attempts[free.token] = self.sweep.attempts[free.token] = attempt
         self._tell(p.AttemptStarted(attempt))
         id, share = trial.id if trial else None, offer.share if offer.share < 1 else None
         self._do(m.StartAttempt(free.token, attempt.seed, id, limits, offer.allocation, share))
@@ -313,11 +349,15 @@ class Scheduler:
             case m.ServeRequest(request=request) | m.StoreResult(request=request):
                 attempt = self.attempts[request.token]
                 attempt.tasks -= 1
-                is_running = attempt.phase is AttemptPhase.RUNNING
-                self._do(m.Respond(request, done.reply if done.reply and is_running else DISMISSAL))
+                self._do(
+                    m.Respond(request, DISMISSAL if attempt.is_over else done.reply or DISMISSAL)
+                )
 
     def _rule_out(self, trial: ScheduledTrial, verdict: Verdict) -> None:
-        if (attempt := trial.attempt) and attempt.assignment:
+        if (attempt := trial.attempt) and attempt.token in self.sweep.paused:
+            self._rule_out_paused(trial, attempt, verdict)
+            return
+        if attempt and attempt.assignment:
             attempt.forced = attempt.forced if isinstance(attempt.forced, Verdict) else verdict
             self._dismiss(attempt)
             # A skipped trial learns of it at the `suggest` that it is waiting in.
@@ -337,13 +377,20 @@ class Scheduler:
 
     def _on_request(self, request: m.IncomingRequest) -> None:
         attempt, message = self.attempts.get(request.token), request.message
-        is_over = not attempt or attempt.phase in (AttemptPhase.DISMISSED, AttemptPhase.EXITED)
-        if not attempt or is_over or self.shutdown.storage_is_lost:
+        if not attempt or attempt.is_over or self.shutdown.storage_is_lost:
             self._do(m.Respond(request, DISMISSAL))
+            return
+        if attempt.phase is AttemptPhase.FROZEN:
+            attempt.held.append(request)
+            return
+        if attempt.phase is AttemptPhase.RELEASED and isinstance(message, wire.Measure):
+            self._do(m.Respond(request, RECEIPT))
+            if isinstance(message, wire.Report):  # It trains on, though it has no slot.
+                self._stop(attempt)
             return
         if isinstance(message, wire.Result):
             self._on_result(attempt, request, message)
-        elif attempt.phase is AttemptPhase.RUNNING:
+        elif attempt.phase in (AttemptPhase.RUNNING, AttemptPhase.RELEASED):
             self._serve(attempt, request)
         elif isinstance(message, wire.Ready):
             self._on_ready(attempt, request)
@@ -377,11 +424,12 @@ class Scheduler:
                 self._answer_other_ranks(attempt)
             case wire.ShouldPrune():
                 judgement = self._judge(attempt, trial.record)
-                attempt.is_pausing = judgement is p.Judgement.PAUSE
                 if judgement is p.Judgement.ASK_PRUNER:
                     self._do(m.AskPruner(request, trial.id))
+                elif judgement is p.Judgement.PAUSE and not attempt.forced:
+                    self._freeze(attempt, trial, request)
                 else:
-                    stops = judgement is not p.Judgement.GO_ON
+                    stops = judgement is p.Judgement.PRUNE
                     self._answer_pruning(request, wire.Answer(value=stops))
             case wire.Ready():
                 self._do(m.Respond(request, assignment))
@@ -407,8 +455,8 @@ class Scheduler:
                 )
 
     def _judge(self, attempt: Attempt, record: Record) -> p.Judgement:
-        if attempt.is_pausing:
-            return p.Judgement.PAUSE
+        if attempt.phase is AttemptPhase.RELEASED:
+            return p.Judgement.PRUNE
         if not record.may_prune or attempt.progress.is_catching_up:
             return p.Judgement.GO_ON
         return self._first_answer(lambda each: each.judge(attempt, self.sweep)) or p.Judgement.GO_ON
@@ -436,14 +484,15 @@ class Scheduler:
             attempt.ranks.conclude(result.pruned)
             self._answer_other_ranks(attempt)
         is_clean = not any(each.failure or each.signals for each in attempt.results)
-        if (
-            result is attempt.result
-            and is_clean
-            and attempt.assignment
-            and (trial := attempt.trial)
-        ):
+        is_running = attempt.phase is AttemptPhase.RUNNING
+        if result is attempt.result and is_clean and is_running and (trial := attempt.trial):
             ending = self._ending_of(attempt, Ended(token=attempt.token))
-            if isinstance(ending, Verdict) and not ending.outcome.is_fault:
+            # What a thawed attempt gives before the final step, the policies must review first.
+            ledger = self.sweep.ledgers[attempt.study]
+            is_sure = not attempt.progress.is_thawed or ledger.is_at_end(
+                trial.id.number, self.rules.max_step
+            )
+            if isinstance(ending, Verdict) and is_sure and not ending.outcome.is_fault:
                 # The process exits on the receipt, so that is sent only once the result is stored.
                 record = self._summed_up(attempt, with_verdict(trial.record, ending))
                 self._do_for(attempt, m.StoreResult(*trial.id, record, request, result.carried))
@@ -451,11 +500,115 @@ class Scheduler:
         self._do(m.Respond(request, RECEIPT))
 
     def _dismiss(self, attempt: Attempt) -> None:
-        if attempt.phase not in (AttemptPhase.DISMISSED, AttemptPhase.EXITED):
+        if not attempt.is_over:
             attempt.move(AttemptPhase.DISMISSED)
-        for request in (*attempt.ready, *(request for _, request in attempt.ranks.waiting)):
+        followers = (request for _, request in attempt.ranks.waiting)
+        for request in (*attempt.ready, *attempt.held, *followers):
             self._do(m.Respond(request, DISMISSAL))
-        attempt.ready, attempt.ranks.waiting = [], []
+        attempt.ready, attempt.held, attempt.ranks.waiting = [], [], []
+
+    # Pauses.
+
+    def _freeze(self, attempt: Attempt, trial: ScheduledTrial, request: m.IncomingRequest) -> None:
+        attempt.move(AttemptPhase.FROZEN)
+        attempt.held = [request]
+        self.sweep.paused[attempt.token] = self.sweep.attempts.pop(attempt.token)
+        self._do(Freeze(token=attempt.token))
+        ledger, number = self.sweep.ledgers[attempt.study], trial.id.number
+        ledger.ended(number, Outcome.PAUSED, self._age_of(attempt), is_feasible=trial.is_feasible)
+        ledger.trainings[number].is_frozen = True
+        record = trial.record.but(outcome=Outcome.PAUSED)
+        self._store(trial, self._summed_up(attempt, record), "paused")
+        self._tell(p.TrialChanged(trial))
+
+    def _on_frozen(self, attempt: Attempt, answer: NowFrozen | NotFrozen) -> None:
+        if isinstance(answer, NotFrozen):
+            told = f"a paused trial cannot be frozen, because {answer.why}; it goes on from its"
+            self._orders.append(Notice(f"{told} `trial.checkpoint()`, or starts over", False))
+            self._release(attempt)
+        elif attempt.phase is AttemptPhase.FROZEN and (trial := attempt.trial):
+            attempt.has_left_slot = True
+            self._store_pause(trial, "frozen", frozen_memory=answer.memory)
+
+    def _thaw(self, attempt: Attempt) -> None:
+        trial, before, now = attempt.trial, attempt.progress, self.sweep.now
+        assert trial
+        self.sweep.attempts[attempt.token] = self.sweep.paused.pop(attempt.token)
+        attempt.earlier_seconds += now - attempt.started
+        attempt.started, attempt.has_left_slot = now, False
+        attempt.progress = self.sweep.ledgers[attempt.study].began(trial.id.number, is_thawed=True)
+        attempt.progress.last_value = before.last_value
+        attempt.progress.non_finite_in_a_row = before.non_finite_in_a_row
+        self._store_pause(trial, "thawed", outcome=Outcome.RUNNING, frozen_memory=None)
+        self._tell(p.AttemptStarted(attempt))
+        self._wake(attempt, AttemptPhase.RUNNING)
+
+    def _release(self, attempt: Attempt) -> None:
+        if attempt.phase is not AttemptPhase.FROZEN or not (trial := attempt.trial):
+            return
+        attempt.released = self.sweep.now
+        self.sweep.ledgers[attempt.study].trainings[trial.id.number].is_frozen = False
+        others = (a for a in self.attempts.values() if a.phase is not AttemptPhase.FROZEN)
+        has_no_use = attempt.forced and attempt.launched.allocation.gpus
+        if attempt.has_left_slot and (has_no_use or any(map(attempt.uses_gpu_of, others))):
+            self._dismiss(attempt)  # To run at all, it would need its GPU back.
+            self._stop(attempt, kill=True)
+        else:
+            self._wake(attempt, AttemptPhase.RELEASED)
+
+    def _wake(self, attempt: Attempt, phase: AttemptPhase) -> None:
+        attempt.move(phase)
+        (asked, *later), attempt.held = attempt.held, []
+        self._do(Thaw(token=attempt.token, takes_slot=phase is AttemptPhase.RUNNING))
+        self._answer_pruning(asked, wire.Answer(value=phase is AttemptPhase.RELEASED))
+        for request in later:
+            self._on_request(request)
+
+    def _release_what_is_due(self) -> None:
+        """Release the frozen attempts once nothing else is left to do, and end slow ones."""
+        paused = self.sweep.paused.values()
+        patience = self.rules.limits.grace if self.shutdown.signal else _TIME_TO_SAVE
+        for attempt in paused:
+            if attempt.released is not None and self.sweep.now > attempt.released + patience:
+                self._stop(attempt, kill=True)
+        if not paused or self.sweep.attempts or self._tasks or _first_work(self._wanted()):
+            return
+        for attempt in paused:
+            leaving = [each for each in paused if each.phase is not AttemptPhase.FROZEN]
+            if len(leaving) < _RELEASED_AT_ONCE and not any(map(attempt.uses_gpu_of, leaving)):
+                self._release(attempt)
+
+    def _rule_out_paused(self, trial: ScheduledTrial, attempt: Attempt, verdict: Verdict) -> None:
+        """The trial is finished only when its processes are gone, and write no more files."""
+        if isinstance(attempt.forced, Verdict):
+            return
+        attempt.forced = verdict
+        self.sweep.ledgers[attempt.study].ended(trial.id.number, verdict.outcome)
+        if verdict.outcome is Outcome.PRUNED:
+            self._release(attempt)
+        else:
+            self._dismiss(attempt)
+            self._stop(attempt, kill=bool(attempt.launched.allocation.gpus))
+
+    def _conclude_paused(self, attempt: Attempt, trial: ScheduledTrial, record: Record) -> None:
+        """However its attempt has ended, the trial has not got to its end."""
+        trial.attempt, trial.record = None, record.but(frozen_memory=None)
+        self.sweep.ledgers[attempt.study].trainings[trial.id.number].is_frozen = False
+        if isinstance(attempt.forced, Verdict):
+            self._finish(trial, with_verdict(trial.record, attempt.forced))
+            return
+        self._store_pause(trial, "gone")
+        if (result := attempt.result) and result.failure and not result.signals:
+            error = result.failure.chain[0]
+            told = f"{trial.id} failed as it stopped for a pause: {error.types[0]}: {error.message}"
+            self._orders.append(Notice(told, key="failed in a pause"))
+
+    def _store_pause(
+        self, trial: ScheduledTrial, change: Literal["frozen", "thawed", "gone"], **fields: object
+    ) -> None:
+        trial.record = trial.record.but(**fields)
+        if not self.shutdown.storage_is_lost:
+            self._do(m.StorePause(*trial.id, trial.record, change))
 
     # The end of an attempt.
 
@@ -503,6 +656,8 @@ class Scheduler:
         self._do(m.CloseAttempt(attempt.token))
         how, trial, record = attempt.exited.how, attempt.trial, None
         ending = self._ending_of(attempt, how)
+        self.sweep.attempts.pop(attempt.token, None)
+        was_paused = self.sweep.paused.pop(attempt.token, None)
         if isinstance(ending, Verdict) and ending.was_out_of_disk(attempt.exited.free_disk):
             self._abort(StorageError(f"the disk that holds {self.rules.folder} is full"))
         if self.shutdown.storage_is_lost:
@@ -513,6 +668,9 @@ class Scheduler:
             record = trial.record.but(**peaks)
             if attempt.checkpointed:
                 trial.note_checkpoint(attempt.progress)
+            if was_paused:
+                self._conclude_paused(attempt, trial, record)
+                return
         end = p.AttemptEnd(attempt, ending, how, record)
         step = self._first_answer(lambda policy: policy.review(end, self.sweep))
         if trial and record:
@@ -527,15 +685,15 @@ class Scheduler:
             self._requeue(trial)
         if not (self.shutdown.is_draining or step):
             why = how.why if isinstance(how, Lost) else ""
-            match self._false_starts.count(ending, why, len(self.attempts), self.sweep.now):
+            match self._false_starts.count(ending, why, len(self.sweep.attempts), self.sweep.now):
                 case ConfigError() as error:  # The running trials still finish.
                     self.shutdown.error = error
                 case Notice() as notice:
                     self._do(notice)
 
     def _settle(self, attempt: Attempt, trial: ScheduledTrial, step: p.Rerun | Record) -> None:
-        """Finish the trial, pause it, or put it back into the queue."""
-        record, why, is_free = step, "paused", False
+        """Finish the trial, or put it back into the queue."""
+        record, why, is_free = step, None, False
         if isinstance(step, p.Rerun):
             outcome = Outcome.INTERRUPTED if self.shutdown.is_halting else Outcome.RUNNING
             record = (step.record or trial.record).but(outcome=outcome)
@@ -551,14 +709,10 @@ class Scheduler:
             return
         self._store(trial, record, why)
         self._tell(p.TrialChanged(trial))
-        trial.attempt = None
-        if isinstance(step, p.Rerun):
-            self._requeue(trial)
+        self._requeue(trial)
 
     def _summed_up(self, attempt: Attempt, record: Record, *, is_free: bool = False) -> Record:
-        """The record with the attempt in its history, and paused if it was told to pause."""
-        if record.outcome is Outcome.PRUNED and attempt.is_pausing and not attempt.forced:
-            record = record.but(outcome=Outcome.PAUSED)
+        """The record with the attempt in its history."""
         summary = attempt.progress.summary(record.outcome, self._age_of(attempt), is_free=is_free)
         return record.but(history=(*record.history, summary))
 
@@ -617,9 +771,11 @@ class Scheduler:
         for trial in self.trials.values():
             attempt = trial.attempt
             is_exposed = attempt and not (doubt.spares_running or attempt.result)
-            if attempt and attempt.assignment and (is_exposed or trial.id in doubt.trials):
+            if not (is_exposed or trial.id in doubt.trials):
+                continue
+            if attempt and attempt.assignment and attempt.token in self.sweep.attempts:
                 attempt.forced = verdict
-            elif trial.id in doubt.trials:
+            elif trial.id in doubt.trials or (attempt and attempt.token in self.sweep.paused):
                 self._orders.append(m.RuledOut(trial.id, verdict))
 
     def _halt(self, *, kill: bool = False) -> None:
@@ -627,7 +783,10 @@ class Scheduler:
         for trial in () if self.shutdown.storage_is_lost else self._queue:
             if trial.record.outcome is Outcome.RUNNING:
                 self._store(trial, trial.record.but(outcome=Outcome.INTERRUPTED))
-        for attempt in self.attempts.values():
+        for attempt in self.sweep.paused.values() if kill else ():
+            self._dismiss(attempt)
+            self._stop(attempt, kill=True)
+        for attempt in self.sweep.attempts.values():
             if attempt.phase is AttemptPhase.EXITED:
                 continue
             # Trainers catch a stop signal and return, so what comes after it does not count.

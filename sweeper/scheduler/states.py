@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from sweeper.diagnosis import Verdict
-from sweeper.launchers.base import Lost
+from sweeper.launchers.base import GpuAllocation, Lost
 from sweeper.resources.oom_history import MemoryLimits
 from sweeper.scheduler.ledger import Progress
 from sweeper.scheduler.messages import Exited, IncomingRequest, Launched
@@ -46,16 +46,23 @@ class AttemptPhase(Enum):
     ASSIGNING = auto()
     """It is ready, and waits for its trial to be drawn and stored."""
     RUNNING = auto()
+    FROZEN = auto()
+    """Its trial is paused. It waits in `should_prune`, and has no slot."""
+    RELEASED = auto()
+    """It cannot stay frozen, so it has been told to prune. It may save, and nothing else counts."""
     DISMISSED = auto()
     """There is no use for it, and whatever it asks is refused."""
     EXITED = auto()
     """Its processes are gone, and its verdict is about to be given."""
 
 
+_ENDS = {AttemptPhase.DISMISSED, AttemptPhase.EXITED}
 MOVES = {
-    AttemptPhase.LOADING: {AttemptPhase.ASSIGNING, AttemptPhase.DISMISSED, AttemptPhase.EXITED},
-    AttemptPhase.ASSIGNING: {AttemptPhase.RUNNING, AttemptPhase.DISMISSED, AttemptPhase.EXITED},
-    AttemptPhase.RUNNING: {AttemptPhase.DISMISSED, AttemptPhase.EXITED},
+    AttemptPhase.LOADING: {AttemptPhase.ASSIGNING, *_ENDS},
+    AttemptPhase.ASSIGNING: {AttemptPhase.RUNNING, *_ENDS},
+    AttemptPhase.RUNNING: {AttemptPhase.FROZEN, *_ENDS},
+    AttemptPhase.FROZEN: {AttemptPhase.RUNNING, AttemptPhase.RELEASED, *_ENDS},
+    AttemptPhase.RELEASED: _ENDS,
     AttemptPhase.DISMISSED: {AttemptPhase.EXITED},
     AttemptPhase.EXITED: set(),
 }
@@ -145,8 +152,12 @@ class Attempt:
     progress: Progress = field(default_factory=Progress)
     results: list[Result] = field(default_factory=list)
     checkpointed: bool = False
-    is_pausing: bool = False
-    """It was told to prune in order to pause, so its trial may go on later."""
+    held: list[IncomingRequest] = field(default_factory=list)
+    """While it is frozen: the `should_prune` that it waits in, and any request after that."""
+    earlier_seconds: float = 0.0
+    """From its start to its latest thaw, at which `started` was set anew."""
+    released: float | None = None
+    has_left_slot: bool = False
     peak_memory: int = 0
     forced: Verdict | Cut | None = None
     """An ending that stands in place of whatever it returns."""
@@ -162,9 +173,20 @@ class Attempt:
         """The result of rank 0."""
         return next((result for result in self.results if result.rank == 0), None)
 
+    @property
+    def is_over(self) -> bool:
+        return self.phase in _ENDS
+
     def move(self, phase: AttemptPhase) -> None:
         assert phase in MOVES[self.phase], f"an attempt: {self.phase} to {phase}"
         self.phase = phase
+
+    def is_beside(self, place: GpuAllocation) -> bool:
+        """Whether it is on that machine, or in that job."""
+        return self.launched.allocation.place == place.place
+
+    def uses_gpu_of(self, other: Attempt) -> bool:
+        return bool(self.launched.allocation.names & other.launched.allocation.names)
 
     @property
     def room(self) -> MemoryLimits:

@@ -1,4 +1,4 @@
-"""Changes what Optuna takes to be final, to mend a doubt: an ended trial, or a study's direction.
+"""Changes what Optuna takes to be final: an ended trial, a report, or a study's direction.
 
 It is possible in a study folder's journal, in a database and in memory. Any other storage is left
 as it is, and False is returned.
@@ -7,7 +7,7 @@ as it is, and False is returned.
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import optuna
@@ -51,6 +51,34 @@ def reopen_trials(study: optuna.Study, trial_ids: Sequence[int]) -> bool:
     else:
         return False
     return True
+
+
+def drop_reports(study: optuna.Study, trial_id: int, steps: Collection[int]) -> None:
+    """Take reports of a running trial back."""
+    storage = study._storage
+    if not steps:
+        return
+    if isinstance(storage, FolderStorage):
+
+        def drop(entry: dict[str, Any]) -> None:
+            if entry.get("trial_id") == trial_id and entry.get("step") in steps:
+                entry.clear()
+
+        storage.edit_entries(drop)
+    elif isinstance(storage, InMemoryStorage):
+        trial = copy.copy(storage.get_trial(trial_id))
+        reports = trial.intermediate_values.items()
+        trial.intermediate_values = {step: value for step, value in reports if step not in steps}
+        storage._set_trial(trial_id, trial)
+    elif database := database_behind(storage):
+        from optuna.storages._rdb import models
+        from optuna.storages._rdb.storage import _create_scoped_session
+
+        model = models.TrialIntermediateValueModel
+        with _create_scoped_session(database.scoped_session) as session:
+            for row in session.query(model).filter(model.trial_id == trial_id).all():
+                if row.step in steps:
+                    session.delete(row)
 
 
 def set_directions(study: optuna.Study, names: Sequence[str]) -> bool:

@@ -177,11 +177,13 @@ def store_reports(storage: BaseStorage, trial_id: int, reports: Mapping[int, flo
     with _create_scoped_session(database.scoped_session) as session:
         state = models.TrialModel.find_or_raise_by_id(trial_id, session).state
         database.check_trial_is_updatable(trial_id, state)
-        # An earlier try may have stored these rows, with only its answer lost.
+        # An earlier attempt may have stored these steps, or an earlier try whose answer was lost.
         span = model.step.between(min(reports), max(reports))
-        there = session.query(model.step).filter(model.trial_id == trial_id, span)
-        known = {step for (step,) in there}
-        session.bulk_insert_mappings(model, [row for row in rows if row["step"] not in known])
+        for row in session.query(model).filter(model.trial_id == trial_id, span).all():
+            if row.step in reports:
+                session.delete(row)
+        session.flush()
+        session.bulk_insert_mappings(model, rows)
 
 
 def update_record(trial: optuna.Trial, record: Record) -> None:

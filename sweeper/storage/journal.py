@@ -274,7 +274,7 @@ class FolderStorage(JournalStorage):
         return extended
 
     def edit_entries(self, edit: Callable[[dict[str, Any]], None]) -> None:
-        """Rewrite the journal. `edit` is called with each entry, and may change it in place."""
+        """Rewrite the journal. `edit` is called with each entry, and may change or empty it."""
 
         def edited(line: bytes) -> bytes:
             if not line.endswith(b"\n"):
@@ -282,6 +282,8 @@ class FolderStorage(JournalStorage):
             entry = json.loads(line)
             before = _encode(entry)
             edit(entry)
+            if not entry:
+                return b""
             return line if (after := _encode(entry)) == before else f"{after}\n".encode()
 
         with self._thread_lock:

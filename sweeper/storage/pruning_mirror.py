@@ -52,16 +52,19 @@ class Curve:
         self.short: dict[int, float] = {}
         """The `last` reports, and the lowest and the highest of those before them."""
         self._last = last
+        self._attempts: dict[int, int] = {}
+        """The attempt that reported each step in this run."""
         for step, value in trial.intermediate_values.items():
             self.add(step, value)
 
-    def add(self, step: int, value: float) -> bool:
-        """Returns whether the step is new. As in Optuna, its first report stands."""
-        if step in self.trial.intermediate_values:
+    def add(self, step: int, value: float, attempt: int = 0) -> bool:
+        """Returns whether the report counts. As in Optuna, an attempt's first of a step stands."""
+        if self._attempts.get(step) == attempt:
             return False
-        short = self.short
+        if step not in self._attempts:
+            bisect.insort(self.steps, step)
+        short, self._attempts[step] = self.short, attempt
         self.trial.intermediate_values[step] = short[step] = value
-        bisect.insort(self.steps, step)
         if len(short) > 2 * self._last + 8:
             older = sorted(short)[: -self._last]
             numbers = [each for each in older if not math.isnan(short[each])] or older[:1]
@@ -119,8 +122,8 @@ class PruningMirror(InMemoryStorage):
 
     # Called by the loop.
 
-    def add_report(self, number: int, step: int, value: float) -> None:
-        if (curve := self._curves.get(number)) and curve.add(step, value):
+    def add_report(self, number: int, step: int, value: float, attempt: int = 1) -> None:
+        if (curve := self._curves.get(number)) and curve.add(step, value, attempt):
             self._unsaved.append((number, step, value))
 
     def should_prune(self, number: int) -> bool:

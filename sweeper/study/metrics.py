@@ -33,6 +33,11 @@ class Measurement:
     reported: bool = False
     """It came from `report`, and not from `log`. Format 1 does not say."""
 
+    @property
+    def value(self) -> float:
+        """Of a report."""
+        return self.metrics[REPORTED]
+
     @staticmethod
     def from_line(line: bytes) -> Measurement | None:
         """Returns None for a line that a kill has cut short."""
@@ -73,6 +78,18 @@ def read_measurements(path: Path, *, last_bytes: int | None = None) -> Iterator[
         if last_bytes is not None:
             file.seek(max(0, path.stat().st_size - last_bytes))
         yield from filter(None, map(Measurement.from_line, file))
+
+
+def latest_reports(path: Path) -> dict[int, Measurement]:
+    """By step. An attempt's reports replace all that earlier ones gave from its first step on."""
+    reports: dict[int, Measurement] = {}
+    attempt = 0
+    for line in read_measurements(path):
+        if line.reported and (first := line.step) is not None:
+            if line.attempt != attempt:
+                attempt, reports = line.attempt, {s: r for s, r in reports.items() if s < first}
+            reports.setdefault(first, line)
+    return reports
 
 
 def last_logged(path: Path) -> Mapping[str, float]:

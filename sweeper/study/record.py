@@ -113,7 +113,7 @@ class Misfit(Frozen):
 
 
 class AttemptSummary(Frozen):
-    """What one attempt spent. Times are seconds since the attempt was started."""
+    """What one attempt spent until it ended or was frozen. Times are seconds since it began."""
 
     outcome: Outcome
     seconds: float
@@ -123,6 +123,8 @@ class AttemptSummary(Frozen):
     last_report: float = 0.0
     is_free: bool = False
     """It failed through its GPU or a neighbour, so its steps are not counted."""
+    is_thawed: bool = False
+    """It goes on with the process of the summary before it, which was frozen."""
 
 
 class Record(Frozen):
@@ -165,6 +167,10 @@ class Record(Frozen):
     """The values of the setting `derived`, as the latest attempt got them."""
     starts_over: bool = False
     """Its next attempt is to begin in an empty folder."""
+    frozen_memory: int | None = None
+    """While it is frozen, the bytes that it holds."""
+    freezing: Literal["suspected", "harmless", "harmful"] | None = None
+    """It ended oddly after a thaw, and runs or ran again unpaused to see whether that was why."""
     place: str | None = None
     """Where on a cluster the latest attempt ran."""
     gpus: tuple[str, ...] = ()
@@ -178,6 +184,11 @@ class Record(Frozen):
     @property
     def is_defaults(self) -> bool:
         return self.purpose == DEFAULTS
+
+    @property
+    def was_paused_last(self) -> bool:
+        """Whether the last that it trained ended in a pause."""
+        return bool(self.history) and self.history[-1].outcome is Outcome.PAUSED
 
     @property
     def added(self) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 import secrets
@@ -256,16 +257,22 @@ def _as_typed(value: Any) -> str:
 
 
 def _attempts(trial: TrialSnapshot) -> list[dict[str, Any]]:
-    """Each attempt's steps and time. The record has them under a `budget`, and else the metrics."""
+    """Each attempt's steps and time. The record has them, or else the metrics."""
     record = trial.record
     if record.attempts < 2:
         return []
     found: dict[int, dict[str, Any]] = {n + 1: {"number": n + 1} for n in range(record.attempts)}
-    if len(record.history) == record.attempts - (trial.outcome is Outcome.RUNNING):
-        for row, summary in zip(found.values(), record.history, strict=False):
-            steps = None if summary.first_step is None else [summary.first_step, summary.last_step]
+    numbers = list(itertools.accumulate(not summary.is_thawed for summary in record.history))
+    if (
+        numbers
+        and record.attempts - (trial.outcome is Outcome.RUNNING) <= numbers[-1] <= record.attempts
+    ):
+        for number, summary in zip(numbers, record.history, strict=True):
+            row = found[number]
+            if summary.first_step is not None:
+                row["steps"] = [row.get("steps", [summary.first_step])[0], summary.last_step]
             how = "started again" if summary.outcome is Outcome.RUNNING else summary.outcome.value
-            row.update(steps=steps, seconds=summary.seconds, how=how)
+            row.update(seconds=row.get("seconds", 0) + summary.seconds, how=how)
     elif (path := trial.folder and trial.folder.metrics) and _size_of(path) <= _ATTEMPT_BYTES:
         for line in read_measurements(path):
             if line.step is not None and (row := found.get(line.attempt, {})):

@@ -103,9 +103,9 @@ def _name_of(trial: TrialSnapshot) -> str:
     return f"run {trial.number} (trial {finalist} on seed {trial.record.seed})"
 
 
-def attempt_began(trial: TrialSnapshot) -> Text:
+def attempt_began(trial: TrialSnapshot, *, is_thawed: bool = False) -> Text:
     record = trial.record
-    line = f"{_name_of(trial)} started"
+    line = f"{_name_of(trial)} {'goes on' if is_thawed else 'started'}"
     if record.place:
         line += f" in {one_line(record.place)}"
     if record.gpus:
@@ -126,6 +126,7 @@ def trial_ended(trial: TrialSnapshot, *, leads: bool = False) -> Text:
     leads = leads and CONFIRMS not in trial.user_attrs  # There, one seed's value decides nothing.
     if trial.values is not None:
         line.append(": ").append(show_values(trial.values), "bold" if leads else "")
+        line.append(", resumed" * trial.was_resumed, "dim")
         if leads:
             line.append(", new best" if len(trial.values) == 1 else ", on the front", "bold")
         elif not trial.feasible:

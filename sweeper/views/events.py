@@ -21,7 +21,8 @@ class SweepBegan:
 class AttemptBegan:
     trial: TrialSnapshot
     earlier_output: int = 0
-    """How many bytes of the trial's log are from earlier attempts."""
+    """How many bytes of the trial's log are from before."""
+    is_thawed: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,14 @@ class MemoryUsed:
 
     number: int
     size: int
+
+
+@dataclass(frozen=True)
+class MemoryFrozen:
+    """The host memory that a paused trial holds. None once it is no longer frozen."""
+
+    number: int
+    size: int | None
 
 
 @dataclass(frozen=True)
@@ -105,6 +114,7 @@ Event = (
     | ParamsDrawn
     | Measured
     | MemoryUsed
+    | MemoryFrozen
     | AttemptEnded
     | TrialEnded
     | BudgetSpent

@@ -77,7 +77,9 @@ class DisplayState:
         self.n_trials = study.n_trials
         self.spent = study.spent
         self.budget = study.budget
-        self.paused = {trial.number for trial in study.trials if trial.outcome is Outcome.PAUSED}
+        paused = (trial for trial in study.trials if trial.outcome is Outcome.PAUSED)
+        self.paused = {trial.number: trial.frozen_memory for trial in paused}
+        """With the memory of those that are frozen."""
         self.began = began
         self.timeout: float | None = study.settings.get("timeout")
         self.leaders = Leaders(study.directions)
@@ -101,27 +103,30 @@ class DisplayState:
                 row.host_memory = size
             case events.JobsPending(lines):
                 self.pending = lines
-            case events.AttemptBegan(trial):
+            case events.MemoryFrozen(number, size) if number in self.paused:
+                self.paused[number] = size
+            case events.AttemptBegan(trial, is_thawed=is_thawed):
                 self.add_row(trial, time.time())
-                self.spent -= trial.record.replaces is not None and trial.record.attempts == 1
+                is_new = trial.record.attempts == 1 and not is_thawed
+                self.spent -= trial.record.replaces is not None and is_new
             case events.AttemptEnded(trial):
                 self.rows.pop(trial.number, None)
                 if trial.outcome is Outcome.PAUSED:
-                    self.paused.add(trial.number)
+                    self.paused[trial.number] = None
             case events.SettingsChanged(study):
                 self.n_trials, self.budget = study.n_trials, study.budget
                 self.timeout = study.settings.get("timeout")
             case events.BudgetSpent(spent) if self.budget:
                 self.budget = replace(self.budget, spent=spent.get(self.budget.unit, 0.0))
             case events.TrialEnded(trial):
-                self.paused.discard(trial.number)
+                self.paused.pop(trial.number, None)
                 self.rows.pop(trial.number, None)
                 self.spent += trial.outcome.is_counted
                 self._count(trial)
 
     def add_row(self, trial: TrialSnapshot, began: float) -> RunningTrial:
         row = self.rows[trial.number] = RunningTrial(trial, trial.params, began, last_active=began)
-        self.paused.discard(trial.number)
+        self.paused.pop(trial.number, None)
         self._jobs = max(self._jobs, len(self.rows))
         return row
 
@@ -192,7 +197,10 @@ def _progress(state: DisplayState, now: float, width: int) -> Text:
 
 def _results_so_far(state: DisplayState) -> Iterator[Text]:
     if state.outcomes or state.paused:
-        yield event_lines.tally({**state.outcomes, Outcome.PAUSED: len(state.paused)})
+        line = event_lines.tally({**state.outcomes, Outcome.PAUSED: len(state.paused)})
+        if held := [size for size in state.paused.values() if size is not None]:
+            line.append(f" ({len(held)} frozen, in {show_size(sum(held), 'compact')})", "dim")
+        yield line
     if state.study.folder.is_confirmation:
         return  # There, one seed's value decides nothing.
     if best := state.leaders.best:

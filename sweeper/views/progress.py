@@ -109,7 +109,7 @@ class ProgressView:
             case events.SweepBegan(study):
                 self._screen.tell([event_lines.sweep_began(study)])
             case events.AttemptBegan(trial) if not self._has_display:
-                self._screen.tell([event_lines.attempt_began(trial)])
+                self._screen.tell([event_lines.attempt_began(trial, is_thawed=event.is_thawed)])
             case events.AttemptEnded():
                 self._screen.tell([event_lines.attempt_ended(event)])
             case events.TrialEnded(trial):

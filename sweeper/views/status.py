@@ -50,6 +50,8 @@ def _trial_json(trial: TrialSnapshot) -> dict[str, Any]:
         "params": trial.params,
         **({"derived": record.derived_values} if record.derived_values else {}),
         "attempts": record.attempts,
+        **({"resumed": True} if trial.was_resumed else {}),
+        **({} if trial.frozen_memory is None else {"frozen_memory": trial.frozen_memory}),
         "reason": record.reason,
         "last_step": trial.last_step,
         "dir": shown(folder.files) if folder else None,

@@ -98,7 +98,7 @@ def _result(study: StudySnapshot, leaders: Leaders, width: int) -> Iterator[Text
         value = show_values(best.values or (), 6)
         yield Text.assemble(
             ("Best value: ", "bold"), (value, "bold green"), f", in trial {best.number}"
-        )
+        ).append(", which was resumed from a checkpoint" * best.was_resumed)
         yield from _parameters(best, best.params)
         yield from _against_defaults(best, study)
     elif front := sorted(leaders.front, key=lambda trial: leaders.losses(trial) or ()):

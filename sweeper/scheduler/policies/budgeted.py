@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from sweeper.diagnosis import Verdict
+from sweeper.launchers.base import Crowded
 from sweeper.scheduler import messages as m
 from sweeper.scheduler import policy as p
 from sweeper.scheduler.costs import Costs
@@ -19,7 +20,7 @@ from sweeper.scheduler.ledger import Training
 from sweeper.scheduler.milestones import Milestones, level_of
 from sweeper.scheduler.policies.limits import SearchLimits
 from sweeper.scheduler.specs import SEARCH, Continue, TrialId, TrialSpec, Work
-from sweeper.scheduler.states import Attempt
+from sweeper.scheduler.states import Attempt, AttemptPhase
 from sweeper.study.record import Outcome
 from sweeper.views.events import Notice
 from sweeper_workers.protocol.messages import Report
@@ -129,8 +130,23 @@ class BudgetedSearch(p.Policy):
                 self.total, self.slots = settings.budget.total, slots or self.slots
             case p.Idle() if not (self._is_over or self._limits.is_timed_out):
                 self._is_over = True
-                yield from [_prune(id.number) for id in sweep.trials if id.study == SEARCH]
                 yield from self._account(sweep)
+            case Crowded(tokens):
+                yield from self._make_room(
+                    [sweep.paused[t] for t in tokens if t in sweep.paused], sweep
+                )
+
+    def _make_room(self, attempts: Sequence[Attempt], sweep: p.Sweep) -> Iterator[p.Release]:
+        """Release the least promising of the attempts, unless one beside them is on its way out."""
+        frozen = {
+            a.trial.id.number: a for a in attempts if a.trial and a.phase is AttemptPhase.FROZEN
+        }
+        leaving = [
+            a for a in sweep.paused.values() if a.phase is not AttemptPhase.FROZEN and not a.exited
+        ]
+        if frozen and not any(a.is_beside(attempts[0].launched.allocation) for a in leaving):
+            worst = max((self._ledger.trainings[number] for number in frozen), key=self._standing)
+            yield p.Release(frozen[worst.number])
 
     def _account(self, sweep: p.Sweep) -> Iterator[p.Order]:
         self._next_spending = sweep.now + _SPENDING_INTERVAL
@@ -200,14 +216,15 @@ class BudgetedSearch(p.Policy):
         for level in range(len(milestones.levels)):
             trainings += itertools.islice(milestones.paused_at(level), self.slots + 1)
 
-        def standing(training: Training) -> tuple[float, int]:
-            if (level := level_of(training)) < 0:
-                return math.inf, training.number
-            # A place at a late milestone says more than the same place at an early one.
-            place = (milestones.rank(training) + 1) / 2 ** (0.3 * level)
-            return place * (1 if milestones.keeps_pace(training) else 10), training.number
+        return sorted((each for each in trainings if each.may_pause), key=self._standing)
 
-        return sorted((training for training in trainings if training.may_pause), key=standing)
+    def _standing(self, training: Training) -> tuple[float, int]:
+        """Lower for a more promising trial."""
+        if (level := level_of(training)) < 0:
+            return math.inf, training.number
+        # A place at a late milestone says more than the same place at an early one.
+        place = (self.milestones.rank(training) + 1) / 2 ** (0.3 * level)
+        return place * (1 if self.milestones.keeps_pace(training) else 10), training.number
 
     def _is_ending(self, left: float) -> bool:
         """Whether what is left of the budget is needed to finish trials."""
@@ -271,9 +288,9 @@ class BudgetedSearch(p.Policy):
         if ledger.restarts and not ledger.resumes:
             yield (
                 "starts_over",
-                "a paused trial started again from its first step, and the repeated steps count"
-                f" against the budget. So far checkpoints would have saved {ledger.redone} of"
-                f" {ledger.steps} steps: save one before raising TrialPruned, and load"
+                "a paused trial was no longer frozen and started over, and the repeated steps count"
+                f" against the budget: so far {ledger.redone} of {ledger.steps}. A Python objective"
+                " can save with `trial.checkpoint()` before it raises TrialPruned, and load"
                 " `trial.last_checkpoint`",
             )
         if given is not None and furthest > given:

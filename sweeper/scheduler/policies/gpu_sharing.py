@@ -82,6 +82,9 @@ class GpuSharing:
         self._speeds = defaultdict[tuple[str, int], dict[str, float]](dict)
         """By axis and by the number of attempts on the GPU: each attempt's steps per second."""
 
+    def __contains__(self, token: str) -> bool:
+        return token in self._attempts
+
     # Placing.
 
     def share_for(self, trial: TrialId | None, peak: int | None, place: GpuAllocation) -> float:

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from sweeper.diagnosis import Verdict
-from sweeper.launchers.base import GpuAllocation
+from sweeper.launchers.base import GpuAllocation, Lost
 from sweeper.scheduler import messages as m
 from sweeper.scheduler import policy as p
 from sweeper.scheduler.policies.gpu_health import GpuHealth
 from sweeper.scheduler.policies.gpu_sharing import GpuSharing
 from sweeper.scheduler.states import ScheduledTrial
+from sweeper.study.record import Outcome
 from sweeper.views.events import Notice
 from sweeper_workers.protocol import messages as wire
-from sweeper_workers.protocol.orders import Usage
+from sweeper_workers.protocol.orders import Ended, NowFrozen, Usage
 
 
 class GpuChoice(p.Policy):
@@ -85,6 +86,13 @@ def _tell(sharing: GpuSharing, news: p.News, sweep: p.Sweep) -> None:
             trial, place = attempt.trial, attempt.launched.allocation
             id, peak = (trial.id, trial.record.peak_gpu_memory) if trial else (None, None)
             sharing.started(attempt.token, id, peak, place, sweep.now)
+            if attempt.assignment:  # It was frozen.
+                sharing.assigned(attempt.token, sweep.now)
+        case NowFrozen(token=token) | m.Exited(how=Ended(token=token) | Lost(token)) if (
+            paused := sweep.paused.get(token)
+        ) and token in sharing:
+            steps = 1 + (paused.progress.last_step or 0) - (paused.progress.first_step or 0)
+            sharing.ended(token, None, Verdict(Outcome.PRUNED), steps, sweep.now)
         case m.Assigned(token):
             sharing.assigned(token, sweep.now)
         case Usage(token=token, peak_gpu_memory=peak) if token in sweep.attempts:

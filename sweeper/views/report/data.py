@@ -108,6 +108,8 @@ def trial_row(trial: TrialSnapshot) -> dict[str, Any]:
         "ended": trial.ended and wall_clock(trial.ended),
         "seconds": (seconds := trial.seconds) and round(seconds, 3),
         "attempts": trial.record.attempts or None,
+        "resumed": trial.was_resumed or None,
+        "frozenMemory": trial.frozen_memory,
         "hostMemory": trial.record.peak_host_memory,
         "gpuMemory": trial.record.peak_gpu_memory,
         "reason": trial.record.reason and cell(trial.record.reason),

@@ -27,6 +27,7 @@ function columnsOf(study, trials) {
     { name: "host memory", of: (trial) => trial.hostMemory, show: shownSize },
     { name: "GPU memory", of: (trial) => trial.gpuMemory, show: shownSize },
     { name: "attempts", of: (trial) => (trial.attempts > 1 ? trial.attempts : null) },
+    { name: "resumed", of: (trial) => (trial.resumed ? "yes" : null) },
     ...named("attribute", study.attributes),
     { name: "reason", of: (trial) => trial.reason },
   ]

@@ -224,9 +224,12 @@ function runningTable(study) {
     );
   const headings = columns.map((column) => element("th", { class: column.class }, column.name));
   const rest = paused.length - MOST_PAUSED;
+  const frozen = paused.filter((trial) => trial.frozenMemory !== undefined);
+  const held = frozen.reduce((sum, trial) => sum + trial.frozenMemory, 0);
   return [
     trials.length > 0 && table([...headings, ""], trials.map(row)),
     rest > 0 && sentence(`The table of trials has ${counted(rest)} more that are paused.`),
+    frozen.length > 0 && sentence(`Frozen: ${counted(frozen.length)}, in ${shownSize(held)}.`),
   ];
 }
 
@@ -344,6 +347,7 @@ class TrialView {
           (column.show ?? ((value) => value))(column.of(trial)),
         ]),
         ["attempts", trial.attempts === 1 ? 1 : null],
+        ["resumed", trial.resumed ? "from a checkpoint" : null],
         ["started", trial.started && shownTime(trial.started)],
         ...Object.entries(details.facts ?? {}),
       ]),

@@ -11,7 +11,15 @@ EnvChanges = dict[str, str | None]
 """Environment variables that the user's code has set, or with None removed."""
 
 StopReason = Literal[
-    "timeout", "stall", "memory", "container_memory", "order", "peer", "stale", "job_memory"
+    "timeout",
+    "stall",
+    "memory",
+    "container_memory",
+    "order",
+    "peer",
+    "stale",
+    "job_memory",
+    "freezing",
 ]
 """`job_memory` is not a supervisor's: Slurm has ended the whole job for passing its `mem`."""
 
@@ -99,6 +107,25 @@ class Stop(Message):
     kill: bool = False
 
 
+class Freeze(Message):
+    """Suspend the attempt's whole process tree. The answer is `NowFrozen` or `NotFrozen`."""
+
+    token: str
+    on_gpu: bool = False
+    """Set by the launcher: the attempt has GPUs, which it must leave to others."""
+
+
+class Thaw(Message):
+    """Let the attempt go on. It may come before the answer to `Freeze`, which is then not sent."""
+
+    token: str
+    takes_slot: bool = True
+    """False for an attempt that only gets to save and end."""
+
+
+AttemptOrder = Stop | Freeze | Thaw
+
+
 class Exit(Message):
     """End in order. A channel that closes without this means that the coordinator died."""
 
@@ -115,6 +142,21 @@ class Usage(Message):
     memory: int
     peak_gpu_memory: int | None = None
     """Added by the launcher: the most that NVML has shown the attempt to hold on one GPU."""
+
+
+class NowFrozen(Message):
+    """The attempt holds nothing but host memory, so its slot is free."""
+
+    token: str
+    memory: int
+    peak_memory: int = 0
+
+
+class NotFrozen(Message):
+    """The attempt runs on, in its slot."""
+
+    token: str
+    why: str
 
 
 class Ended(Message):

@@ -32,8 +32,9 @@ def must_leave_container(used: int, free: int, limit: int) -> bool:
 class LimitWatch:
     """Judges one attempt on its own time.
 
-    Its clock stands still while the attempt imports a library, waits for the coordinator or is
-    suspended. A verdict thus depends neither on what was preloaded nor on what else was going on.
+    Its clock stands still while the attempt imports a library, waits for the coordinator, or is
+    frozen or suspended. A verdict thus depends neither on what was preloaded nor on what else was
+    going on.
     """
 
     def __init__(self, limits: Limits, now: float, *, guards_container: bool = False) -> None:
@@ -55,11 +56,13 @@ class LimitWatch:
             (self._limits.timeout or math.inf) / _HEARTBEATS,
         )
 
-    def tick(self, now: float, busy: float = 0.0) -> None:
+    def tick(self, now: float, busy: float = 0.0, *, is_frozen: bool = False) -> None:
         """Advance the clock, before any other call.
 
         `busy` is the CPU time that the supervisor has used since the last tick.
         """
+        if is_frozen:
+            self.excuse(self._last_tick, now)
         if self._imports:
             self.excuse(self._last_tick, min(now, self._import_deadline))
         # A supervisor that wakes far too late was suspended, and the attempt with it.

@@ -20,6 +20,7 @@ from sweeper_workers.protocol.orders import (
     Imported,
     Importing,
     Imports,
+    NowFrozen,
     ObjectiveStarted,
     StaleImport,
     Start,
@@ -29,6 +30,7 @@ from sweeper_workers.protocol.orders import (
     WorkerSetup,
 )
 from sweeper_workers.protocol.wire import Channel, decode
+from sweeper_workers.supervisor.freezing import Freezer
 from sweeper_workers.supervisor.limits import USAGE_INTERVAL, LimitWatch, must_leave_container
 from sweeper_workers.system import cgroups, files, memory, processes, signals
 
@@ -74,6 +76,7 @@ class ProcessTree:
         self._launcher = launcher
         self._members = members
         self._output = LogFile(order.log)
+        self.freezer = Freezer(members, self._measure_frozen, launcher.send)
         self._waits: socket.socket | None = None
         self._exited: list[Rank] = []
         self._reason: StopReason | None = None
@@ -103,8 +106,10 @@ class ProcessTree:
         channels = [rank.channel.fileno() for rank in self.ranks if not rank.channel.closed]
         return [*channels, self._waits.fileno()] if self._waits else channels
 
-    def patience(self, now: float) -> float:
+    def patience(self, now: float) -> float | None:
         """How long the supervisor may sleep if nothing happens."""
+        if self._is_frozen:
+            return None
         if not self.ranks or self._clearing or signals.CHILD is None:
             return _RETRY_INTERVAL
         kill_at = self._kill_at if self._kill_at > now else now + _RETRY_INTERVAL
@@ -161,7 +166,7 @@ class ProcessTree:
             if not (leftovers := self._members()):
                 return self._conclude()
             self._clear(leftovers, now)
-        elif now >= self._check_at:
+        elif now >= self._check_at and not self._is_frozen:
             self._check_limits(now)
         if now >= self._terminate_at:
             # Only the ranks get SIGTERM, so their `finally` blocks still find their workers alive.
@@ -177,6 +182,18 @@ class ProcessTree:
             self._waits.close()
         for rank in self.ranks:
             rank.channel.close()
+
+    @property
+    def _is_frozen(self) -> bool:
+        return self.freezer.is_frozen and not (self.is_stopping or self._clearing)
+
+    def _held(self, members: set[int]) -> int:
+        return memory.of_tree(members, self._baseline, counts_copies=self._shares_data)
+
+    def _measure_frozen(self) -> NowFrozen:
+        held = max(0, self._held(members := self._members()))
+        peak = max(self._watch.peak_memory, held + sum(map(memory.given_back, members)))
+        return NowFrozen(token=self.token, memory=held, peak_memory=peak)
 
     def _listen_for_waits(self) -> int | None:
         """The port at which the attempt's processes say how long the coordinator kept them."""
@@ -197,14 +214,14 @@ class ProcessTree:
                 if waited.token == self.token:
                     self._watch.excuse(waited.start, min(now, waited.end))
         before, self._cpu_time = self._cpu_time, time.process_time()
-        self._watch.tick(now, busy=self._cpu_time - before)
+        self._watch.tick(now, busy=self._cpu_time - before, is_frozen=self._is_frozen)
 
     def _check_limits(self, now: float) -> None:
         self._tick(now)
         self._check_at = now + self._watch.interval
         if self._output.has_changed():
             self._watch.note_activity(now)
-        held = memory.of_tree(self._members(), self._baseline, counts_copies=self._shares_data)
+        held = self._held(self._members())
         if (group := _container()) and must_leave_container(held, group.free(), group.limit):
             self.stop("container_memory", now, kill=True)
         used = self._watch.charge(held, now)

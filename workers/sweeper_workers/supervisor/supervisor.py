@@ -7,7 +7,7 @@ import shutil
 import socket
 import time
 
-from sweeper_workers.protocol.orders import Exit, Start, Started, Stop, WorkerSetup
+from sweeper_workers.protocol.orders import Exit, Freeze, Start, Started, Stop, Thaw, WorkerSetup
 from sweeper_workers.protocol.wire import Channel
 from sweeper_workers.supervisor.process_tree import ProcessTree, Rank
 from sweeper_workers.system import interpreters, processes, signals
@@ -59,6 +59,11 @@ class Supervisor:
                     self._attempt = ProcessTree(order, self._setup, self._launcher, self._members)
                 case Stop(token=token, kill=kill) if self._attempt and token == self._attempt.token:
                     self._attempt.stop("order", time.monotonic(), kill=kill)
+                case Freeze(token=token) if self._attempt and token == self._attempt.token:
+                    if not self._attempt.is_stopping:
+                        self._attempt.freezer.freeze(order)
+                case Thaw(token=token) if self._attempt and token == self._attempt.token:
+                    self._attempt.freezer.thaw()
                 case Exit():
                     self._told_to_exit = True
 

@@ -51,6 +51,16 @@ def usable_memory() -> int:
     return min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))])
 
 
+def free_and_total_memory() -> Iterator[tuple[int, int]]:
+    """For each of our control groups that has a limit. The file cache counts as free."""
+    taken = ("anon", "shmem", "slab_unreclaimable"), ("total_rss", "total_shmem")
+    for folder in _folders("memory"):
+        for name, kinds in zip(("memory.max", "memory.limit_in_bytes"), taken, strict=True):
+            if (limit := _read(folder / name)).isdigit():
+                sizes = read_counts(folder / "memory.stat")
+                yield int(limit) - sum(sizes.get(kind, 0) for kind in kinds), int(limit)
+
+
 def oom_counter() -> Path | None:
     """The file in which the kernel counts the processes that it has killed for lack of memory."""
     names = ("memory.oom_control", "memory.events")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,30 @@ def of_tree(pids: Iterable[int], inherited: int, *, counts_copies: bool) -> int:
     common = max((min(s, anonymous(pid)) for pid, s in shared.items()), default=0)
     copied = max(0, inherited - common - _COPIED_BY_LIBRARIES) if counts_copies else 0
     return private * 1024 + common - inherited + copied
+
+
+def given_back(pid: int) -> int:
+    """By how much the process's resident memory is below its peak. Only Linux tells."""
+    with contextlib.suppress(OSError, KeyError):
+        sizes = cgroups.read_counts(Path(f"/proc/{pid}/status"))
+        return 1024 * (sizes["VmHWM:"] - sizes["VmRSS:"])
+    return 0
+
+
+def free_and_total(environ: Mapping[str, str]) -> tuple[int, int]:
+    """Of the machine, the container or the Slurm job, whichever has least left."""
+    machine = psutil.virtual_memory()
+    found = [(machine.available, machine.total), *cgroups.free_and_total_memory()]
+    per_cpu = int(environ.get("SLURM_MEM_PER_CPU", 0)) * int(environ.get("SLURM_CPUS_ON_NODE", 1))
+    # Without control groups, Slurm adds up the resident memory of the job's processes.
+    limit = 2**20 * (int(environ.get("SLURM_MEM_PER_NODE", 0)) or per_cpu)
+    if 0 < limit < min(total for _, total in found):
+        used, own = 0, psutil.Process()
+        for process in (own, *own.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                used += process.memory_info().rss
+        found.append((limit - used, limit))
+    return min(found)
 
 
 def volunteer_for_oom_killer() -> None:

@@ -26,6 +26,7 @@ STOPS: tuple[int, ...] = tuple(
 """What terminals and schedulers send to end a job."""
 
 KILL: int = getattr(signal, "SIGKILL", signal.SIGTERM)
+SUSPEND: int | None = getattr(signal, "SIGSTOP", None)
 CONTINUE: int | None = getattr(signal, "SIGCONT", None)
 CHILD: int | None = getattr(signal, "SIGCHLD", None)
 
