@@ -63,7 +63,7 @@ class Family:
         def run():
             options = {
                 "plain": dict,
-                "no checkpoints": lambda: {"checkpoints": False},
+                "starting over": lambda: {"freezes": False},
                 "good defaults": lambda: {"defaults": task.defaults(GOOD, seed)},
                 "poor defaults": lambda: {"defaults": task.defaults(POOR, seed)},
                 "warm start": lambda: {"earlier": [self.sister(seed)]},
@@ -181,7 +181,7 @@ def print_regrets(families):
 
 def print_savings(families):
     print_head("saving at 10x", *(family.name for family in families), "geometric mean")
-    for case in ("plain", "no checkpoints", "good defaults", "warm start"):
+    for case in ("plain", "starting over", "good defaults", "warm start"):
         against = "optuna-defaults" if case == "good defaults" else "optuna"
         cells, savings, capped = [], [], False
         for family in families:

@@ -26,7 +26,7 @@ from sweeper.search.sampler import CurveSampler
 from sweeper.search.warm_start import first_to_try
 from sweeper.study.record import DEFAULTS, RECORD_KEY
 from sweeper_workers.protocol import messages as wire
-from sweeper_workers.protocol.orders import Ended
+from sweeper_workers.protocol.orders import Ended, Freeze, NotFrozen, NowFrozen, Thaw
 
 
 class Training:
@@ -184,10 +184,12 @@ class Budgeted(Method):
 
     direction = StudyDirection.MINIMIZE
 
-    def __init__(self, task, seed, trainings, slots, checkpoints=True, defaults=None, earlier=()):
+    def __init__(self, task, seed, trainings, slots, freezes=True, defaults=None, earlier=()):
         super().__init__(task)
         self._sampler = CurveSampler(seed)
-        self._checkpoints = checkpoints
+        self._freezes = freezes
+        """If not, a paused trial starts over."""
+        self._frozen, self._thawed = {}, None
         self._trials, self._trainings, self._tokens = [], [], {}
         self._attempts = itertools.count()
         settings = settings_from({"budget": f"{trainings}x", "max_failures": 0}, in_python=True)
@@ -206,24 +208,27 @@ class Budgeted(Method):
     def start(self, now):
         if not self._scheduler.demand():
             return None
-        token = str(next(self._attempts))
-        self._tell(now, m.SlotFree(token, seed=0))
+        token, self._thawed = str(next(self._attempts)), None
+        self._tell(now, m.SlotFree(token, seed=0, thawable=self._frozen))
+        if self._thawed:
+            return self._thawed
         training = self._trainings[self._ask(now, token, wire.Ready()).number]
         self._tokens[training] = token
-        if not self._checkpoints:
-            training.start_over()
+        training.start_over()
         return training
 
     def should_stop(self, training, value, now):
-        self._trials[training.number].intermediate_values.setdefault(training.step, value)
+        self._trials[training.number].intermediate_values[training.step] = value
         token = self._tokens[training]
         self._ask(now, token, wire.Report(step=training.step, value=value))
-        return self._ask(now, token, wire.ShouldPrune(rank=None)).value
+        reply = self._ask(now, token, wire.ShouldPrune(rank=None))
+        return reply is None or reply.value
 
     def end(self, training, how, now):
         if how == "diverged":
             self.should_stop(training, math.nan, now)
-        token = self._tokens.pop(training)
+        if (token := self._tokens[training]) in self._frozen:
+            return
         values = (training.best,) if how == "complete" else None
         self._ask(now, token, wire.Result(values=values, pruned=not values))
         self._tell(now, m.Exited(Ended(token=token, statuses=(0,))))
@@ -233,11 +238,13 @@ class Budgeted(Method):
 
     def _tell(self, now, *events):
         """Carry out all that follows from the events. Returns the reply to a trial, if any."""
-        events, reply = deque(events), None
+        events, asked, reply = deque(events), events[0], None
         while events:
             for action in self._scheduler.handle(events.popleft(), now):
-                if isinstance(action, m.Respond):
+                if isinstance(action, m.Respond) and action.request is asked:
                     reply = action.reply
+                elif isinstance(action, Freeze | Thaw):
+                    events += self._freeze_or_thaw(action)
                 elif isinstance(action, m.AssignTrial):
                     events += self._assign(action)
                 elif isinstance(action, m.FinishTrial):
@@ -246,6 +253,18 @@ class Budgeted(Method):
                 if isinstance(action, m.Task):
                     events.append(m.TaskDone(action, RECEIPT))
         return reply
+
+    def _freeze_or_thaw(self, order):
+        token = order.token
+        if isinstance(order, Freeze) and not self._freezes:
+            yield NotFrozen(token=token, why="")
+        elif isinstance(order, Freeze):
+            self._frozen[token] = next(t for t, each in self._tokens.items() if each == token)
+            yield NowFrozen(token=token, memory=0)
+        elif order.takes_slot:
+            self._thawed = self._frozen.pop(token)
+        elif self._frozen.pop(token, None):
+            yield m.Exited(Ended(token=token, statuses=(0,)))
 
     def _assign(self, task):
         number, token = task.trial, task.launched.token

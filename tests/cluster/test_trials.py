@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.cluster.nodes import NODE
+from tests.pausing import gallery
 
 pytestmark = pytest.mark.slow
 
@@ -162,3 +163,11 @@ def test_finalists_are_confirmed_on_the_cluster(project, cluster):
         x = trials[candidate["number"]]["params"]["x"]
         assert candidate["values"] == [x + seed for seed in confirmed["seeds"]]
     assert len(confirmed["candidates"]) == 2
+
+
+def test_frozen_trials_go_on_where_they_are(project, cluster):
+    expected = gallery.straight_through(project, "forgets its count")
+    config = gallery.configure(project, "forgets its count", ray="auto", n_jobs=2, **gallery.BUDGET)
+    assert " goes on in node " in project.sweep("start", config).stderr
+    assert gallery.values_of(project) == expected
+    assert gallery.steps_trained() == 3 * 8

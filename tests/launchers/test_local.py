@@ -85,7 +85,7 @@ def test_an_attempt_stopped_before_its_start_was_heard_ends_only_when_it_is_gone
     launcher = launch()
     token = start(launcher)
     tree = running(project)
-    launcher.stop(Stop(token=token))
+    launcher.send(Stop(token=token))
     events_until(launcher, Ended)
     assert not any(map(is_alive, tree))
 

@@ -26,7 +26,7 @@ from optuna import distributions
 from sweeper import ConfigError, Sweeper
 from sweeper.access.reading import read_study
 from sweeper.coordinator.coordinator import Coordinator
-from sweeper.launchers.base import GpuAllocation
+from sweeper.launchers.base import Crowded, GpuAllocation
 from sweeper.running import assembly, confirm, sweep
 from sweeper.scheduler import messages as m
 from sweeper.scheduler.scheduler import DISMISSAL
@@ -34,8 +34,10 @@ from sweeper.study.steering import SteeringCommand
 from sweeper.views.events import Notice
 from sweeper_workers.protocol import messages as wire
 from sweeper_workers.protocol.job import Endpoint
-from sweeper_workers.protocol.orders import Ended
+from sweeper_workers.protocol.orders import Ended, Freeze, NowFrozen, Stop, Thaw
 from tests.diagnosis.clues import failed, link
+
+FROZEN = object()
 
 
 class Killed(BaseException):
@@ -57,15 +59,26 @@ class Trial:
         """The parameters as a command gets them, which is without asking."""
 
     def ask(self, message):
-        replies = []
-        self._coordinator._handle([m.IncomingRequest(self._token, message, replies)])
+        replies = self._send(message)
         while not replies:
             self._coordinator.do_a_task()
-        if replies == [DISMISSAL]:
+        return self._value_of(replies[0])
+
+    def _send(self, message):
+        replies = []
+        self._coordinator._handle([m.IncomingRequest(self._token, message, replies)])
+        return replies
+
+    def _value_of(self, reply):
+        if reply == DISMISSAL:
             raise Dismissed
-        if isinstance(replies[0], wire.Refusal):
-            raise ValueError(replies[0].message)
-        return getattr(replies[0], "value", replies[0])
+        if isinstance(reply, wire.Refusal):
+            raise ValueError(reply.message)
+        return getattr(reply, "value", reply)
+
+    @property
+    def clock(self):
+        return self._coordinator.launcher.time
 
     @property
     def params(self):
@@ -86,14 +99,21 @@ class Trial:
     def should_prune(self):
         return self.ask(wire.ShouldPrune(rank=None))
 
+    def wait_for_verdict(self):
+        """`should_prune` for a trial that may be frozen in it. Use it with `yield from`."""
+        replies = self._send(wire.ShouldPrune(rank=None))
+        if self._token in self._coordinator.launcher.slotless:
+            yield FROZEN
+        while not replies:
+            self._coordinator.do_a_task()
+        return self._value_of(replies[0])
+
     def train(self, curve):
-        """Report a value each second from step 1 on, with a checkpoint. Returns the last value."""
-        saved = Path(self.dir, "step")
-        for step in range(int(saved.read_text()) + 1 if saved.exists() else 1, len(curve) + 1):
+        """Report a value each second from step 1 on, with no checkpoint. Returns the last value."""
+        for step, value in enumerate(curve, 1):
             yield 1
-            self.report(curve[step - 1], step)
-            if self.should_prune():
-                saved.write_text(str(step))
+            self.report(value, step)
+            if (yield from self.wait_for_verdict()):
                 raise optuna.TrialPruned
         return curve[-1]
 
@@ -109,6 +129,7 @@ class FakeLauncher:
         self.sweeps, self.host = sweeps, "cluster" if sweeps.on_cluster else None
         self.time, self.turns, self._order = time.monotonic(), [], itertools.count()
         self.alive, self.stopped = set(), set()
+        self.slotless, self.frozen = set(), {}
         self.resize(jobs)
 
     def now(self):
@@ -132,20 +153,45 @@ class FakeLauncher:
         self.alive.add(order.token)
         self._wait(self.sweeps.start_up, order.token, self._attempt(order.token))
 
-    def stop(self, order):
-        self.stopped.add(order.token)
+    def thawable(self):
+        return self.frozen
+
+    def send(self, order):
+        token = order.token
+        match order:
+            case Freeze():
+                self.alive.remove(token)
+                self.slotless.add(token)
+            case Thaw(takes_slot=True):
+                self.slotless.remove(token)
+                self.alive.add(token)
+            case Stop():
+                self.stopped.add(token)
+        if token in self.frozen:
+            self._wait(0, token, self.frozen.pop(token))
 
     def close(self):
         pass
 
     def take_a_turn(self):
         _, _, token, attempt = heapq.heappop(self.turns)
-        if token not in self.stopped and (seconds := next(attempt, None)) is not None:
+        tell = self.sweeps.coordinator._on_launcher_event
+        seconds = None if token in self.stopped else next(attempt, None)
+        if seconds is None:
+            self.alive.discard(token)
+            self.slotless.discard(token)
+            is_stopped = token in self.stopped
+            how = {"statuses": (-15,), "stop": "order"} if is_stopped else {"statuses": (0,)}
+            tell(Ended(token=token, **how))
+        elif seconds is not FROZEN:
             self._wait(seconds, token, attempt)
-            return
-        self.alive.remove(token)
-        how = {"statuses": (-15,), "stop": "order"} if token in self.stopped else {"statuses": (0,)}
-        self.sweeps.coordinator._on_launcher_event(Ended(token=token, **how))
+        elif self.sweeps.coordinator.scheduler.attempts[token].held:
+            self.frozen[token] = attempt
+            tell(NowFrozen(token=token, memory=2**20))
+        else:  # It was thawed at once.
+            self._wait(0, token, attempt)
+        if len(self.frozen) > self.sweeps.most_frozen:
+            tell(Crowded(tuple(self.frozen)))
 
     def _wait(self, seconds, token, attempt):
         heapq.heappush(self.turns, (self.time + seconds, next(self._order), token, attempt))
@@ -224,6 +270,7 @@ class Sweeps:
         self.policies = lambda store: []
         """Makes further policies, which go before the sampler's."""
         self.start_up, self.most_jobs, self.on_cluster = 0.0, 64, False
+        self.most_frozen = 1000
         self.notices, self.slots_wanted = [], []
         self.edit("")
 

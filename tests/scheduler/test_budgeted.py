@@ -38,6 +38,7 @@ class Objective:
     fails: float = 0.0
     short: float = 0.0
     """The share of the trials that end by themselves halfway."""
+    most_frozen: int = 1000
 
     def __post_init__(self):
         self.first |= self.stride > 1
@@ -71,6 +72,7 @@ class Sweep(World):
         self.budget = total, unit, objective.max_step if told is True else told or None
         super().__init__(slots=slots, budget=self.budget, **options)
         self.saved, self.stops, self.steps = {}, [], 0
+        self.most_frozen = objective.most_frozen
 
     @property
     def states(self):
@@ -78,7 +80,7 @@ class Sweep(World):
 
     @property
     def warnings(self):
-        keys = (key.removeprefix("budget:") for key in self.notice_keys)
+        keys = (str(key).removeprefix("budget:") for key in self.notice_keys)
         return dict(zip(keys, self.notices, strict=True))
 
     def quality(self, number):
@@ -88,7 +90,7 @@ class Sweep(World):
         return [number for number, each in self.states.items() if each == state]
 
     def attempt(self, token, number):
-        """Yields each wait in seconds, and returns the attempt's result."""
+        """Yields each wait in seconds, or None to wait for a thaw. Returns the result."""
         objective, quality = self.objective, self.quality(number)
         chance = random.Random(f"fate {self.seed} {number}")
         length = objective.length // (1 + (chance.random() < objective.short)) or 1
@@ -105,29 +107,43 @@ class Sweep(World):
                 step = (done + 1) * objective.stride - 1 + objective.first
                 value = self.sign * (quality + 1 / (done + 1))
                 self.ask(token, wire.Report(step=step, value=value))
-            if objective.asks and self.should_prune(token):
+            asked = objective.asks and self.ask(token, wire.ShouldPrune(rank=None))
+            if asked and (asked not in self.replies or token in self.woken):
                 self.stops.append(done + 1)
+                yield None
+            if asked and self.replies[asked].value:
                 return wire.Result(pruned=True)
         return wire.Result(values=(self.sign * quality,))
 
     def run(self, check=lambda: None):
-        running, order = [], itertools.count()
+        running, waiting, order = [], {}, itertools.count()
         self.tell(m.Tick())
         for _ in range(100_000):
             while token := self.fill_a_slot():
-                attempt = self.attempt(token, self.begin(token).number)
-                heapq.heappush(running, (self.now, next(order), token, attempt))
-            if not running:
-                self.pruned_early = self.numbers("pruned")
-                self.tell(m.Tick())
+                if token not in waiting:
+                    attempt = self.attempt(token, self.begin(token).number)
+                    heapq.heappush(running, (self.now, next(order), token, attempt))
+            if not (running or self.woken):
                 self.work_all()
+                self.tell(m.Tick())
+            while self.woken:
+                token = self.woken.popleft()
+                heapq.heappush(running, (self.now, next(order), token, waiting.pop(token)))
+            if not running:
+                self.work_all()
+                assert not waiting
                 return self
             now, _, token, attempt = heapq.heappop(running)
             if now > self.now:
                 self.now = now
                 self.tell(m.Tick())
             try:
-                heapq.heappush(running, (now + next(attempt), next(order), token, attempt))
+                if (seconds := next(attempt)) is None:
+                    waiting[token] = attempt
+                    self.work_all()
+                    check()
+                else:
+                    heapq.heappush(running, (now + seconds, next(order), token, attempt))
             except StopIteration as end:
                 self.end(token, end.value)
                 check()
@@ -159,6 +175,7 @@ objectives = st.builds(
     asks=st.sampled_from([True, True, True, False]),
     fails=st.sampled_from([0.0, 0.0, 0.3]),
     short=st.sampled_from([0.0, 0.0, 0.3]),
+    most_frozen=st.sampled_from([1000, 1000, 2, 0]),
 )
 totals = st.sampled_from([1, 1.5, 2, 3, 5, 7.5])
 slots = st.sampled_from([1, 1, 2, 4, 9])
@@ -221,6 +238,8 @@ def test_replaying_trial_by_trial_gives_the_same_decisions(
         ledger = Ledger()
         for number, method, arguments, options in sorted(sweep.ledger.facts, key=lambda f: -f[0]):
             method(ledger, number, *arguments, **options)
+        for number, training in sweep.ledger.trainings.items():
+            ledger.trainings[number].is_frozen = training.is_frozen
         replayed = search_on(ledger, *sweep.budget, slots)
         replayed.costs.elapsed = sweep.now
         assert decisions(replayed) == decisions(sweep.search)
@@ -235,7 +254,7 @@ def test_many_trials_are_tried_and_the_best_is_finished(sign, slots):
     assert len(sweep.states) >= 40
     assert min(sweep.states, key=sweep.quality) in sweep.numbers("complete")
     assert 9 < sweep.trainings <= 10
-    assert len(sweep.pruned_early) > len(sweep.numbers("pruned")) / 2
+    assert len(sweep.numbers("pruned")) > len(sweep.numbers("paused")) > 0
     assert not sweep.warnings
 
 
@@ -286,9 +305,11 @@ def test_the_second_of_four_goes_on_only_if_the_budget_has_eight_trainings(
 
 def test_a_larger_budget_extends_a_finished_search():
     sweep = Sweep(Objective(), 3).run()
-    drawn, sweep.search.total = len(sweep.states), 6
-    assert 5 < sweep.run().trainings <= 6
+    drawn, sweep.search.total = len(sweep.states), 9
+    lengths = {number: len(sweep.stored.reports[number]) for number in sweep.numbers("paused")}
+    assert 8 < sweep.run().trainings <= 9
     assert len(sweep.states) > drawn
+    assert any(len(sweep.stored.reports[number]) > length for number, length in lengths.items())
 
 
 def test_without_draws_the_best_paused_trial_is_finished():
@@ -302,8 +323,31 @@ def test_a_slow_start_up_moves_the_first_pause_later():
     assert min(Sweep(Objective(64, start_up=16), 10).run().stops[10:-2]) >= 8
 
 
-def test_starting_over_is_counted_and_told():
-    sweep = Sweep(Objective(saves_every=None), 10).run()
+@pytest.mark.parametrize("slots", [1, 3])
+def test_with_no_checkpoints_no_step_is_trained_twice_while_memory_lasts(slots):
+    sweep = Sweep(Objective(saves_every=None), 10, slots=slots).run()
+    assert any(each.is_thawed for record in sweep.records.values() for each in record.history)
+    assert sweep.steps == sum(map(len, sweep.stored.reports.values()))
+    assert not sweep.warnings
+
+
+def test_the_least_promising_frozen_trial_goes_first_and_no_trial_starts_until_it_has():
+    sweep = Sweep(Objective(most_frozen=2), 10, slots=4)
+    tokens = [sweep.fill_a_slot() for _ in range(4)]
+    for token, value in zip(tokens, (0.1, 0.8, 0.9, 0.7), strict=True):
+        sweep.begin(token)
+        sweep.ask(token, wire.Report(step=1, value=value))
+    sweep.search.total = 7  # Only the best third goes on.
+    assert [sweep.should_prune(token) for token in tokens] == [False, None, None, None]
+    assert (sweep.leaving, sweep.fill_a_slot()) == ([tokens[2]], None)
+    sweep.end(tokens[2], wire.Result(values=(0.9,)))
+    assert sweep.states[2] == "paused"
+    assert sweep.fill_a_slot()
+
+
+@pytest.mark.parametrize("most_frozen", [0, 1])
+def test_starting_over_is_counted_and_told(most_frozen):
+    sweep = Sweep(Objective(saves_every=None, most_frozen=most_frozen), 10).run()
     assert sweep.search.costs.spent == pytest.approx(sweep.trainings)
     assert "last_checkpoint" in sweep.warnings["starts_over"]
     assert min(sweep.states, key=sweep.quality) in sweep.numbers("complete")

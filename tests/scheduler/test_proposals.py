@@ -68,7 +68,7 @@ def test_draws_that_are_skipped_for_memory_do_not_end_a_budget_early(sweeps, max
     space = X | {"width": {"low": 1, "high": 12}}
     settings = {"budget": "10x", "max_step": max_step, "memory_grows_with": ["width"]}
     trials = sweeps.run(objective, space=space, sampler="random", **settings)
-    assert sum(trial.outcome == "skipped" for trial in trials) > 50
+    assert sum(trial.outcome == "skipped" for trial in trials) > len(trials) / 2
     assert 8.75 <= sweeps.study.budget.spent <= 10
 
 

@@ -36,6 +36,7 @@ REQUESTS = st.sampled_from(
         *[wire.Ready()] * 10,
         wire.Report(step=0, value=1.0),
         wire.Report(step=1, value=math.nan),
+        wire.Report(step=2, value=2.0),
         wire.Log(step=None, metrics={"a": 1.0}),
         *(wire.ShouldPrune(rank=rank) for rank in (None, 0, 1)),
         wire.Suggest(name="x", distribution=""),
@@ -70,9 +71,9 @@ def play(world, back, step, then_work):
     token = world.tokens[max(0, len(world.tokens) - 1 - back)] if world.tokens else ""
     if isinstance(step, wire.Request):
         asked = world.ask(token, step)
-        if token not in world.alive:
+        if token not in (*world.alive, *world.frozen, *world.leaving):
             assert world.replies[asked] == DISMISSAL
-        elif isinstance(step, wire.Measure):
+        elif isinstance(step, wire.Measure) and token not in world.frozen:
             assert asked in world.replies, "a report waits for nothing"
     elif isinstance(step, dict):
         world.exit(Ended(token=token, **step))
@@ -203,35 +204,42 @@ def test_an_objective_that_stays_broken_ends_the_sweep_after_some_minutes():
     assert (len(world.notices), world.stored.spent) == (1, 1)
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(
-    script=st.lists(STEPS, max_size=40),
+    script=st.lists(STEPS, max_size=60),
     slots=st.integers(1, 3),
     total=st.integers(2, 5),
     saves=st.booleans(),
+    most_frozen=st.sampled_from([1000, 1, 0]),
     random=st.randoms(use_true_random=False),
 )
-def test_a_budget_ends_with_every_trial_ended(script, slots, total, saves, random):
+def test_a_budget_ends_with_nothing_frozen(script, slots, total, saves, most_frozen, random):
     world = new_world(None, slots, budget=(total, "trainings", 8))
+    world.most_frozen = most_frozen
     for step in script:
         play(world, *step)
-    reached = {}
+    reached, thawed = {}, set()
 
     def train(token):
         if assignment := world.begin(token):
             number, result = assignment.number, wire.Result(values=(1.0,))
-            for step in range(reached.get(number, 0) * saves + 1, 9):
+            for step in range(reached.get(number, 0) * (saves or token in thawed) + 1, 9):
                 reached[number] = step
                 world.ask(token, wire.Report(step=step, value=random.random()))
-                if world.should_prune(token):
+                if (stops := world.should_prune(token)) is None:
+                    thawed.add(token)
+                    return
+                if stops:
                     result = wire.Result(pruned=True)
                     break
             world.ask(token, result)
         world.exit(Ended(token=token, statuses=(0,)))
 
     world.run_to_the_end(train)
+    assert not (world.alive or world.frozen or world.leaving)
+    assert all(record.frozen_memory is None for record in world.records.values())
     if not world.scheduler.shutdown.is_draining:
-        assert all(record.outcome.has_ended for record in world.records.values())
+        assert all(r.outcome.has_ended or r.outcome == "paused" for r in world.records.values())
     if not script:
         assert world.search.costs.spent <= total
         assert any(record.outcome is Outcome.COMPLETE for record in world.records.values())

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 from sweeper.access.snapshot import count_spent
 from sweeper.config.loading import settings_from
+from sweeper.launchers.base import Crowded
 from sweeper.scheduler import messages as m
 from sweeper.scheduler.costs import Costs
 from sweeper.scheduler.ledger import Ledger
@@ -24,7 +25,7 @@ from sweeper.scheduler.specs import SEARCH, TrialSpec
 from sweeper.study.record import Outcome
 from sweeper.views.events import Notice
 from sweeper_workers.protocol import messages as wire
-from sweeper_workers.protocol.orders import Ended, Stop
+from sweeper_workers.protocol.orders import Ended, Freeze, NotFrozen, NowFrozen, Stop, Thaw
 
 
 @functools.cache
@@ -65,6 +66,8 @@ class World:
     """
 
     ledger_class = Ledger
+    most_frozen = 1000
+    """With 0, nothing can be frozen."""
 
     def __init__(
         self, n_trials=None, slots=1, stored=None, *, budget=None, retries=0, sign=1, **rules
@@ -73,6 +76,8 @@ class World:
         self.records = self.stored.records
         self.now = 0.0
         self.tokens, self.alive, self.stopped = [], [], set()
+        self.frozen, self.leaving, self.woken = [], [], deque()
+        """The tokens of attempts that have no slot, and of those that have just been thawed."""
         self.tasks = deque()
         self.requests, self.replies = [], {}
         self.running = {}
@@ -107,11 +112,13 @@ class World:
             pass
 
     def fill_a_slot(self):
-        """Returns the token of the attempt, if one has started."""
+        """Returns the token of the attempt, if one has started or been thawed."""
         token = f"attempt-{len(self.tokens)}"
         if len(self.alive) < self.slots and self.scheduler.demand():
-            self.tell(m.SlotFree(token, seed=len(self.tokens)))
-        return token if token in self.alive else None
+            before = set(self.alive)
+            self.tell(m.SlotFree(token, seed=len(self.tokens), thawable=self.frozen))
+            return next((each for each in self.alive if each not in before), None)
+        return None
 
     def ask(self, token, message):
         """Returns the request's place in `replies`."""
@@ -120,12 +127,18 @@ class World:
         return len(self.requests) - 1
 
     def should_prune(self, token):
-        return getattr(self.replies[self.ask(token, wire.ShouldPrune(rank=None))], "value", False)
+        """None if it has been frozen."""
+        reply = self.replies.get(self.ask(token, wire.ShouldPrune(rank=None)))
+        return reply and getattr(reply, "value", False)
 
     def exit(self, how):
-        if how.token in self.alive:
-            self.alive.remove(how.token)
-            self.tell(m.Exited(how))
+        for tokens in (self.alive, self.frozen, self.leaving):
+            if how.token in tokens:
+                tokens.remove(how.token)
+                self.tell(m.Exited(how), *self._crowding())
+
+    def _crowding(self):
+        return [Crowded(tuple(self.frozen))] * (len(self.frozen) > self.most_frozen)
 
     def work(self):
         task, reply = self.tasks.popleft(), None
@@ -138,6 +151,9 @@ class World:
                 self.stored.spending = task.spent
             case m.StoreResult():
                 self.records[task.number], reply = task.record, RECEIPT
+            case m.StorePause():
+                assert not self.finished[task.number]
+                self.records[task.number] = task.record
             case m.StoreRecord() | m.FinishTrial():
                 assert not self.finished[task.number]
                 self.records[task.number] = task.record
@@ -159,6 +175,8 @@ class World:
                 return
             for token in list(self.alive):
                 (behave or self.succeed)(token)
+            for token in [*self.leaving, *self.stopped.intersection(self.frozen)]:
+                self.end(token, wire.Result(pruned=True))
             self.now += 5
         raise AssertionError("the sweep never ends")
 
@@ -216,14 +234,26 @@ class World:
                 assert request.sender not in self.replies, "a request is answered twice"
                 self.replies[request.sender] = reply
             case m.SaveMeasurement(assignment=assignment, message=wire.Report() as report):
-                self.stored.reports[assignment.number].setdefault(report.step, report.value)
+                self.stored.reports[assignment.number][report.step] = report.value
             case m.AskPruner(request):
                 return [m.PrunerAnswered(request, wire.Answer(value=next(self.verdicts)))]
             case m.Task():
                 self.tasks.append(action)
             case Stop(token=token):
-                assert token in self.alive
+                assert token in (*self.alive, *self.frozen, *self.leaving)
                 self.stopped.add(token)
+            case Freeze(token=token) if not self.most_frozen:
+                return [NotFrozen(token=token, why="it holds a GPU")]
+            case Freeze(token=token):
+                self.alive.remove(token)
+                self.frozen.append(token)
+                return [NowFrozen(token=token, memory=1), *self._crowding()]
+            case Thaw(token=token, takes_slot=takes_slot):
+                self.woken.append(token)
+                if token in self.frozen:
+                    self.frozen.remove(token)
+                    (self.alive if takes_slot else self.leaving).append(token)
+                assert len(self.alive) <= self.slots
             case Notice(text, key=key):
                 self.notices.append(text)
                 self.notice_keys.append(key)

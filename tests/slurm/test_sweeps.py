@@ -12,6 +12,7 @@ import sys
 import psutil
 import pytest
 
+from tests.pausing import gallery
 from tests.project import REPOSITORY, wait_until
 
 pytestmark = pytest.mark.slow
@@ -282,3 +283,22 @@ def test_a_confirmation_runs_in_the_jobs_of_its_search(project, slurm):
     project.run(source, slurm={}, n_jobs=2, n_trials=2, seed=0, confirm={"top": 2, "seeds": 2})
     assert len(project.status()["confirmed"]["seeds"]) == 2
     assert len(slurm.ids("all")) == 2
+
+
+def test_frozen_trials_go_on_in_their_job_or_start_over_when_it_is_lost(project, slurm):
+    expected = gallery.straight_through(project, "saves nothing")
+    script = project.path / "script.py"
+    waits = "    while x == 0.3 and not os.path.exists('go'):\n        open('waits', 'w').close()\n"
+    gallery.configure(project, "saves nothing", slurm={}, **gallery.BUDGET)
+    script.write_text(script.read_text().replace("    time.sleep(0.04)\n", f"{waits}        time.sleep(0.04)\n"))
+    sweep = project.start()
+    wait_until((project.path / "waits").exists)
+    assert any("frozen_memory" in trial for trial in project.trials())
+    slurm.run("scancel", *slurm.ids())
+    wait_until(lambda: not any("frozen_memory" in trial for trial in project.trials()))
+    finish(project, sweep)
+    assert gallery.values_of(project) == expected
+
+    gallery.configure(project, "saves nothing", slurm={}, n_jobs=2, **gallery.BUDGET)
+    assert " goes on in job " in project.sweep("start", "demo.yaml", "--fresh").stderr
+    assert gallery.values_of(project) == expected
