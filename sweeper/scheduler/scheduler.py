@@ -624,7 +624,8 @@ class Scheduler:
             return False
         how = attempt.exited.how
         signalled = isinstance(how, Ended) and attempt.got_stop_signal(how)
-        may_be_early = signalled and not (attempt.forced or self.shutdown.is_halting)
+        is_settled = attempt.forced or attempt.token in self.sweep.paused
+        may_be_early = signalled and not (is_settled or self.shutdown.is_halting)
         return not may_be_early or self.sweep.now >= attempt.exit_time + _SIGNAL_DELAY
 
     def _ending_of(self, attempt: Attempt, how: Ended | Lost) -> Verdict | Cut:

@@ -290,7 +290,9 @@ def test_frozen_trials_go_on_in_their_job_or_start_over_when_it_is_lost(project,
     script = project.path / "script.py"
     waits = "    while x == 0.3 and not os.path.exists('go'):\n        open('waits', 'w').close()\n"
     gallery.configure(project, "saves nothing", slurm={}, **gallery.BUDGET)
-    script.write_text(script.read_text().replace("    time.sleep(0.04)\n", f"{waits}        time.sleep(0.04)\n"))
+    script.write_text(
+        script.read_text().replace("    time.sleep(0.04)\n", f"{waits}        time.sleep(0.04)\n")
+    )
     sweep = project.start()
     wait_until((project.path / "waits").exists)
     assert any("frozen_memory" in trial for trial in project.trials())

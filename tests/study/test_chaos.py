@@ -10,6 +10,7 @@ import pytest
 
 from sweeper.access.reading import is_running
 from sweeper.study.layout import StudyFolder
+from tests.pausing import gallery
 from tests.project import wait_until
 from tests.study.staging import SPACE, wait_for
 
@@ -93,3 +94,25 @@ def test_kills_lose_nothing(project):
 @pytest.mark.timeout(300 + 20 * KILLS)
 def test_kills_lose_nothing_in_a_database(project, database):
     survives_kills(project, storage=database)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300 + 20 * KILLS)
+def test_kills_leave_nothing_frozen_and_change_no_value(project):
+    gallery.configure(project, "saves all", budget="1000x", max_step=8, n_trials=None, n_jobs=2)
+    chance, with_frozen = random.Random(0), 0
+    for _ in range(KILLS):
+        sweep, pauses = project.start(), chance.randrange(1, 4)
+        wait_for(sweep, lambda s=sweep, count=pauses: s.output().count(" paused") >= count)
+        time.sleep(chance.random() * 0.3)
+        with_frozen += any("frozen_memory" in trial for trial in project.trials())
+        sweep.kill()
+        sweep.wait()
+        wait_until(lambda: not project.processes())
+    project.sweep("resume", "sweeps/demo", "--set", f"n_trials={len(project.trials())}")
+    complete = [trial for trial in project.trials() if trial["values"]]
+    for trial in complete:
+        whole = 9 * 0.7**8 + trial["params"]["x"] * (1 - 0.7**8) / 0.3
+        assert trial["values"] == [pytest.approx(whole)]
+    assert complete and with_frozen
+    print(f"{KILLS} kills, {with_frozen} with frozen trials, {len(complete)} results")
