@@ -235,17 +235,17 @@ class Scheduler:
     def _choose_spec(self, attempt: Attempt) -> TrialSpec | None:
         """The attempt has loaded the objective, so it gets the spec that is most urgent by now."""
         own = attempt.spec
-        if self.shutdown.is_draining or not own or own.seed is not None:
-            return None if self.shutdown.is_draining else own
+        if self.shutdown.is_draining or not own:
+            return None
         others = [each for each in self.attempts.values() if each is not attempt and each.spec]
         settled = [each.spec for each in others if each.is_creating and each.spec]
         for spec in self._proposed(settled):
-            if isinstance(spec, TrialSpec) and spec.seed is None and spec.study == own.study:
+            if isinstance(spec, TrialSpec) and spec.seed == own.seed and spec.study == own.study:
                 waiting = (each for each in others if each.spec == spec and not each.is_creating)
                 for other in itertools.islice(waiting, 1):
                     other.spec = own
                 return spec
-        return None
+        return None if own.seed is None else own
 
     def _assign(self, attempt: Attempt) -> None:
         trial, launched = attempt.trial, attempt.launched

@@ -121,7 +121,7 @@ def test_an_objective_whose_direction_may_well_be_right_goes_on(sweeps, objectiv
 def test_a_parameter_that_is_not_in_the_command_stops_the_sweep_at_its_first_result(sweeps):
     settings = SCORE | {"metric": "loss", "space": X | {"y": [1, 2]}}
     told = sweeps.doubt(lambda trial: trial.arguments["x"], **settings)
-    assert "`y` never reaches the training" in told and "Add {--y} to `command`" in told
+    assert "the training never gets `y`" in told and "Add {--y} to `command`" in told
     assert_nothing_counts(sweeps)
 
 

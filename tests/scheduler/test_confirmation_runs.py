@@ -1,5 +1,6 @@
 """A confirmation on the search's own scheduler."""
 
+import itertools
 import json
 import random
 from collections import Counter
@@ -9,6 +10,7 @@ import pytest
 
 from sweeper import ConfigError
 from sweeper.analysis.confirmed import read_confirmed
+from tests.scheduler.in_memory import FakeLauncher
 
 SETTINGS = {"space": {"x": [1, 2, 3, 4, 5]}, "enqueue": [{"x": 4}, {"x": 5}, {"x": 2}]}
 SETTINGS |= {"n_trials": 2, "confirm": {"top": 1, "seeds": 3}}
@@ -33,6 +35,18 @@ def test_a_cluster_keeps_its_slots_between_the_search_and_its_confirmation(sweep
     objective = during_the_confirmation(lambda trial: wanted.extend(sweeps.slots_wanted))
     sweeps.run(objective, **SETTINGS, n_jobs=3)
     assert min(wanted) >= 3 and sweeps.slots_wanted[-1] == 0
+
+
+def test_the_runs_of_a_seed_keep_their_order_whichever_process_loads_first(sweeps, monkeypatch):
+    start, start_ups = FakeLauncher.start, itertools.cycle([0.5, 0.1])
+
+    def start_unevenly(launcher, order, allocation):
+        sweeps.start_up = next(start_ups)
+        start(launcher, order, allocation)
+
+    monkeypatch.setattr(FakeLauncher, "start", start_unevenly)
+    sweeps.run(noisy, **SETTINGS | {"confirm": {"top": 2, "seeds": 2}}, n_jobs=2)
+    assert [run.params["x"] for run in sweeps.runs] == [4, 5, 4, 5]
 
 
 @pytest.mark.parametrize(("command", "best"), [(("add", "x=1"), 1), (("set", "n_trials=3"), 2)])
