@@ -25,8 +25,9 @@ def test_every_setting_is_a_keyword_that_help_and_notebooks_show():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["wheel", "git"])
-def test_an_installed_copy_runs_a_sweep(project, tmp_path, how):
+def test_an_installed_copy_runs_a_sweep(project, tmp_path, monkeypatch, how):
     pytest.importorskip("build")
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # It may lead to the checkout.
     if not (REPOSITORY / ".git").exists():
         pytest.skip("needs a git checkout")
     source = f"git+{REPOSITORY.as_uri()}"
