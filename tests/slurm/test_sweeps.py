@@ -188,7 +188,8 @@ def test_a_command_moves_on_from_a_job_that_is_near_its_time_limit(project, slur
     project.write("bin/squeue", wrapper).chmod(0o755)
     project.write("told", "")
     command = [sys.executable, "train.py", "{x}"]
-    project.config(command=command, metric="job", space={"x": [1]}, n_trials=2, slurm={"time": 5})
+    settings = {"metric": "job", "direction": "minimize", "space": {"x": [1]}, "n_trials": 2}
+    project.config(command=command, slurm={"time": 5}, **settings)
     sweep = project.start(env=os.environ | {"PATH": f"{project.path}/bin:{os.environ['PATH']}"})
     started(project, sweep, 1)
     # The launcher asks a second time only after it has acted on the first answer.
