@@ -107,13 +107,6 @@ class Reporter:
         if self._fits.count == 1 and (trial := current_trial()):
             trial.mark_checkpoint(path)
 
-    def pause_folder(self) -> Path | None:
-        """A folder for the checkpoint of a pause. None if this fit would not go on from one."""
-        client = current_client()
-        if client and client.assignment.pauses and self._fits.count == 1:
-            return Path(client.assignment.checkpoints)
-        return None
-
     def finish(self, step: int, metrics: Mapping[str, Any], *, has_evaluated: bool) -> None:
         """The fit has ended after this many of its steps, with these as its last metrics."""
         if not (client := current_client()):

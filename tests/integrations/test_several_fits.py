@@ -117,23 +117,6 @@ def test_folds_follow_each_other_in_processes_that_lightning_starts(project):
     assert (trial["values"], reported_steps()) == (RIGHT, list(range(12)))
 
 
-def test_a_trial_that_pauses_in_a_later_fold_gets_the_right_value(project, source):
-    pausing = """
-    from sweeper_workers.trial.client import current_client
-
-    def pausing(trial):
-        client = current_client()
-        ask = client.should_prune
-        # The pause comes at the sixth report, which is the second fold's second.
-        client.should_prune = lambda **how: len(client._reported) > 5 and ask(**how)
-        return objective(trial, reuse=True)
-    """
-    limits = {"budget": "2.5x", "max_step": 12, "n_trials": 2}
-    trials = project.run(source + pausing, objective="train.py:pausing", gpus="none", **limits)
-    resumed = [trial["values"] for trial in trials if trial["attempts"] > 1 and trial["values"]]
-    assert resumed in ([RIGHT], [RIGHT, RIGHT])
-
-
 @pytest.mark.parametrize(
     ("settings", "complaint"),
     [
