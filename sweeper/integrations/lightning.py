@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from sweeper.integrations._reporter import Reporter
 from sweeper_workers.trial.trial import current_trial
 
 __all__ = ["SweeperCallback"]
+
+_HAS_STOPPED = "sweeper_has_stopped"
 
 
 def _callback_classes() -> tuple[type, ...]:
@@ -37,6 +40,33 @@ class SweeperCallback(*_callback_classes()):  # type: ignore[misc]
     def __init__(self, metric: str) -> None:
         self._reporter = Reporter(metric)
         self._saved = self._has_validated = False
+        self._own: Path | None = None
+        """During a fit, the trial's own checkpoint from before an interruption."""
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        trial = current_trial()
+        self._own = trial.last_checkpoint if trial and stage == "fit" else None
+        # No hook comes between the choice of a checkpoint and its loading.
+        if self._own:
+            trainer.strategy.load_checkpoint = partial(self._load, trainer.strategy)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        """This comes before the other callbacks are given their states."""
+        if not self._is_own(trainer.ckpt_path):
+            return
+        # Lightning restores the count of early stopping, but would train on after it has stopped.
+        trainer.should_stop = checkpoint.get(_HAS_STOPPED, False)
+        # Each attempt logs to a new `version_N` folder, and a `ModelCheckpoint` whose folder has
+        # changed forgets its best model. The old folders are not ours if the study was moved.
+        folders = {
+            saver: folder
+            for saver in trainer.checkpoint_callbacks
+            if (folder := checkpoint["callbacks"].get(saver.state_key, {}).get("dirpath"))
+        }
+        parents = Path(trainer.ckpt_path).resolve().parents
+        if any(Path(folder).resolve() in parents for folder in folders.values()):
+            for saver, folder in folders.items():
+                saver.dirpath = folder
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         checkpoint = Path(trainer.ckpt_path).name if trainer.ckpt_path else None
@@ -59,6 +89,8 @@ class SweeperCallback(*_callback_classes()):  # type: ignore[misc]
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
         """This comes before the file is written, and no hook comes right after."""
         self._saved = True
+        if current_trial():
+            checkpoint[_HAS_STOPPED] = bool(trainer.should_stop)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._mark_checkpoint(trainer)
@@ -74,6 +106,18 @@ class SweeperCallback(*_callback_classes()):  # type: ignore[misc]
         metrics = trainer.callback_metrics
         self._reporter.finish(_step(trainer), metrics, has_evaluated=self._has_validated)
 
+    def _is_own(self, path: str | Path | None) -> bool:
+        return bool(path and self._own and Path(path).resolve() == self._own.resolve())
+
+    def _load(self, strategy: Any, path: str | Path, **options: Any) -> Any:
+        """Trust the file that the trial wrote, whose hyperparameters may be any objects.
+
+        Lightning passes None unless the script has chosen, and before 2.6 it has no such option.
+        """
+        if self._is_own(path) and options.get("weights_only", False) is None:
+            options["weights_only"] = False
+        return type(strategy).load_checkpoint(strategy, path, **options)
+
     def _judge(self, trainer: Any) -> None:
         if not current_trial():
             return
@@ -87,7 +131,8 @@ class SweeperCallback(*_callback_classes()):  # type: ignore[misc]
     def _mark_checkpoint(self, trainer: Any) -> None:
         saved, self._saved = self._saved, False
         if saved and (paths := _checkpoints(trainer)):
-            self._reporter.mark_checkpoint(max(paths, key=os.path.getmtime))
+            # Small files can have equal times, and only the last has every saver's new state.
+            self._reporter.mark_checkpoint(max(reversed(paths), key=os.path.getmtime))
 
 
 def _step(trainer: Any) -> int:
@@ -98,9 +143,9 @@ def _step(trainer: Any) -> int:
 
 
 def _checkpoints(trainer: Any) -> list[str]:
-    """Those on this disk that training can go on from."""
+    """Those on this disk that training can go on from, in the order of the savers."""
     paths = []
     for saver in trainer.checkpoint_callbacks if trainer.is_global_zero else ():
         if hasattr(saver, "best_k_models") and not saver.save_weights_only:
-            paths += [saver.last_model_path, saver.best_model_path, *saver.best_k_models]
+            paths += [*saver.best_k_models, saver.best_model_path, saver.last_model_path]
     return [path for path in paths if os.path.exists(path)]

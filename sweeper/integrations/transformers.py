@@ -25,6 +25,10 @@ class SweeperCallback(TrainerCallback):  # type: ignore[misc]
         self._reporter = Reporter(metric)
         self._training = self._has_evaluated = False
 
+    def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if current_trial():  # Early stopping would otherwise count from 0 after an interruption.
+            args.restore_callback_states_from_checkpoint = True
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._training = True
         checkpoint = _checkpoint(args, state).name if state.global_step else None
@@ -42,8 +46,10 @@ class SweeperCallback(TrainerCallback):  # type: ignore[misc]
             raise optuna.TrialPruned(f"pruned at step {state.global_step}")
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # The Trainer forgets that it has stopped, and would train on while it has epochs left.
+        stops_early = control.should_training_stop and state.epoch < state.num_train_epochs
         # Training cannot go on as it was from weights alone.
-        if current_trial() and not args.save_only_model:
+        if current_trial() and not (stops_early or args.save_only_model):
             if args.world_size > 1:  # Each rank writes a part.
                 args.distributed_state.wait_for_everyone()
             if (folder := _checkpoint(args, state)).is_dir():

@@ -1,117 +1,156 @@
-"""Real training under a `budget`, written as docs/frameworks.md has it."""
+"""Real trainings store the same values straight through, under pauses and after interruptions."""
 
 import importlib.util
+import os
+import signal
 
 import pytest
 
 import sweeper
+from tests.project import wait_until
 
 pytestmark = pytest.mark.slow
 
-# A trial that completes after a pause trains once more in one go, and stores the difference.
+# Training takes a weight from 0 towards 1, and validation wants 0.5. So the loss is best at the
+# third validation, and early stopping ends the fit at the sixth. Each attempt waits to be
+# interrupted at its place in `waits`, which is a global step or the end of the fit.
 COMMON = """
-    import tempfile, optuna, torch
-    from torch.utils.data import DataLoader
+    import functools, pathlib, time, torch
 
-    def start(trial):
-        torch.manual_seed(trial.seed)
-        layers = torch.nn.Linear(3, 8), torch.nn.Dropout(0.3), torch.nn.Linear(8, 1)
-        return layers, torch.randn(8, 3)
+    ROWS = torch.linspace(0.9, 1.1, 4)
 
-    def objective(trial):
-        loss = train(trial, trial.dir, trial.last_checkpoint, swept=True)
-        if trial.attempt > 1:
-            with tempfile.TemporaryDirectory() as folder:
-                trial.set_user_attr("difference", loss - train(trial, folder, None, swept=False))
-        return loss
-"""
-TORCH = """
-    def train(trial, folder, checkpoint, swept):
-        layers, rows = start(trial)
-        model, first = torch.nn.Sequential(*layers), 0
-        adam = torch.optim.Adam(model.parameters(), trial.params["lr"])
-        if checkpoint:
-            weights, moments, random_state, first = torch.load(checkpoint / "state.pt")
-            model.load_state_dict(weights)
-            adam.load_state_dict(moments)
-            torch.set_rng_state(random_state)
-        for epoch in range(first, 6):
-            for x in DataLoader(rows, 4, shuffle=True):
-                adam.zero_grad()
-                (model.train()(x) - x[:, :1].sin()).square().mean().backward()
-                adam.step()
-            loss = (model.eval()(rows) - rows[:, :1].sin()).square().mean().item()
-            if swept:
-                trial.report(loss, epoch)
-                if trial.should_prune():
-                    state = model.state_dict(), adam.state_dict(), torch.get_rng_state(), epoch + 1
-                    with trial.checkpoint() as new:
-                        torch.save(state, new / "state.pt")
-                    raise optuna.TrialPruned
+    def objective(trial, waits=()):
+        def reach(place):
+            if list(waits[trial.attempt - 1 : trial.attempt]) == [place]:
+                pathlib.Path(f"waiting-{trial.attempt}").touch()
+                time.sleep(600)
+
+        trial.set_user_attr("resumed", trial.last_checkpoint is not None)
+        loss, steps = train(trial, 0.05 + 0.002 * trial.number, reach)
+        trial.set_user_attr("steps", steps)
+        reach("end")
         return loss
 """
 TRANSFORMERS = """
-    from transformers import Trainer, TrainingArguments
+    from transformers import EarlyStoppingCallback, Trainer, TrainingArguments
     from sweeper.integrations.transformers import SweeperCallback
 
-    class Net(torch.nn.Sequential):
-        def forward(self, x, labels):
-            return {"loss": (super().forward(x) - labels).square().mean()}
+    class Weight(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(1))
 
-    def train(trial, folder, checkpoint, swept):
-        layers, rows = start(trial)
-        rows = [{"x": x, "labels": x[:1].sin()} for x in rows]
+        def forward(self, labels):
+            noise = 0.01 * self.training * torch.randn(1)
+            return {"loss": (self.weight + noise - labels).square().mean()}
+
+    def train(trial, lr, reach):
         arguments = TrainingArguments(
-            str(folder), seed=trial.seed, learning_rate=trial.params["lr"], use_cpu=True,
-            report_to="none", max_steps=5, per_device_train_batch_size=2, eval_strategy="steps",
-            eval_steps=1,
+            str(trial.dir), seed=trial.seed, use_cpu=True, report_to="none", optim="sgd",
+            learning_rate=lr, lr_scheduler_type="constant", max_grad_norm=0, max_steps=16,
+            per_device_train_batch_size=2, eval_strategy="steps", eval_steps=2, save_steps=2,
+            load_best_model_at_end=True,
         )
         trainer = Trainer(
-            Net(*layers), arguments, train_dataset=rows, eval_dataset=rows,
-            callbacks=[SweeperCallback("eval_loss")] * swept,
+            Weight(), arguments, train_dataset=[{"labels": row} for row in ROWS],
+            eval_dataset=[{"labels": torch.tensor(0.5)}],
+            callbacks=[SweeperCallback("eval_loss"), EarlyStoppingCallback(3)],
         )
-        trainer.train(resume_from_checkpoint=checkpoint)
-        return trainer.evaluate()["eval_loss"]
+        trainer.model.register_forward_hook(lambda *_: reach(trainer.state.global_step))
+        trainer.train(resume_from_checkpoint=trial.last_checkpoint)
+        return trainer.evaluate()["eval_loss"], trainer.state.global_step
 """
+# Lightning's checkpoints hold no random state, so this training draws nothing.
 LIGHTNING = """
     import lightning
+    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+    from torch.utils.data import DataLoader
     from sweeper.integrations.lightning import SweeperCallback
 
-    class Net(lightning.LightningModule):
-        def __init__(self, layers, lr):
+    class Weight(lightning.LightningModule):
+        def __init__(self, make_optimizer, reach):
             super().__init__()
-            self.net, self.lr = torch.nn.Sequential(*layers), lr
+            self.save_hyperparameters("make_optimizer", logger=False)
+            self.weight, self.reach = torch.nn.Parameter(torch.zeros(())), reach
 
-        def training_step(self, x):
-            return (self.net(x) - x[:, :1].sin()).square().mean()
+        def training_step(self, target):
+            self.reach(self.global_step)
+            return (self.weight - target).square().mean()
 
-        def validation_step(self, x):
-            self.log("val_loss", self.training_step(x))
+        def validation_step(self, target):
+            self.log("val_loss", (self.weight - target).square().mean())
 
         def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters(), self.lr)
+            return self.hparams.make_optimizer(self.parameters())
 
-    def train(trial, folder, checkpoint, swept):
-        layers, rows = start(trial)
-        model, held_out = Net(layers, trial.params["lr"]), DataLoader(rows, 8)
+    def train(trial, lr, reach):
+        # Hydra's `_partial_` gives such a partial.
+        model = Weight(functools.partial(torch.optim.SGD, lr=lr), reach)
+        best, stopping = ModelCheckpoint(monitor="val_loss"), EarlyStopping("val_loss", patience=3)
         trainer = lightning.Trainer(
-            default_root_dir=folder, accelerator="cpu", max_epochs=6, logger=False,
-            callbacks=[SweeperCallback("val_loss")] * swept,
+            default_root_dir=trial.dir, accelerator="cpu", max_epochs=8, enable_model_summary=False,
+            logger=lightning.pytorch.loggers.CSVLogger(trial.dir), enable_progress_bar=False,
+            callbacks=[SweeperCallback("val_loss"), best, ModelCheckpoint(), stopping],
         )
-        trainer.fit(model, DataLoader(rows, 4, shuffle=True), held_out, ckpt_path=checkpoint)
-        return trainer.validate(model, held_out)[0]["val_loss"]
+        rows = DataLoader(ROWS, 2, num_workers=1, persistent_workers=True)
+        held_out = DataLoader(torch.tensor([0.5]))
+        trainer.fit(model, rows, held_out, ckpt_path=trial.last_checkpoint)
+        steps = trainer.global_step
+        (metrics,) = trainer.validate(model, held_out, ckpt_path="best", weights_only=False)
+        return metrics["val_loss"], steps
 """
+SETTINGS = {"seed": 0, "gpus": "none"}
+_straight_through = {}
 
 
-@pytest.mark.parametrize("library", ["torch", "transformers", "lightning"])
-def test_a_paused_trial_ends_with_the_loss_of_an_uninterrupted_run(project, library):
-    if not importlib.util.find_spec(library):
-        pytest.skip(f"needs {library}")
-    source = {"torch": TORCH, "transformers": TRANSFORMERS, "lightning": LIGHTNING}[library]
-    space = {"lr": {"low": 1e-3, "high": 1e-1, "log": True}}
+@pytest.fixture(params=["lightning", "transformers"])
+def source(request):
+    if not importlib.util.find_spec(request.param):
+        pytest.skip(f"needs {request.param}")
+    return COMMON + {"lightning": LIGHTNING, "transformers": TRANSFORMERS}[request.param]
+
+
+@pytest.fixture
+def expected(project, source):
+    """What two undisturbed trials store. The tests of one framework share that sweep."""
+    if source not in _straight_through:
+        config = project.config(source, name="straight", n_trials=2, pruner="none", **SETTINGS)
+        project.sweep("start", config)
+        _straight_through[source] = stored("sweeps/straight")
+    assert [steps for _, _, steps in _straight_through[source]] == [12, 12]
+    return _straight_through[source]
+
+
+def stored(study="sweeps/demo"):
+    trials = sweeper.load_study(study).trials
+    return [(t.values, t.intermediate_values, t.user_attrs.get("steps")) for t in trials]
+
+
+def outcomes_of_stretches(project):
+    from sweeper.access.reading import read_study
+
+    trials = read_study(project.path / "sweeps/demo").trials
+    return [[stretch.outcome.value for stretch in trial.record.history] for trial in trials]
+
+
+def test_paused_trials_store_what_undisturbed_ones_do(project, source, expected):
     # A first trial always pauses, and this budget has room to finish both.
-    limits = {"budget": "2.5x", "max_step": 5, "n_trials": 2}
-    project.run(COMMON + source, space=space, seed=0, gpus="none", **limits)
-    trials = sweeper.load_study("sweeps/demo").trials
-    assert {t.user_attrs["difference"] for t in trials if "difference" in t.user_attrs} == {0}
-    assert project.status()["budget"]["spent"] <= 2.5
+    max_step = 16 if "transformers" in source else 8
+    project.run(source, budget="3x", max_step=max_step, n_trials=2, **SETTINGS)
+    assert "paused" in outcomes_of_stretches(project)[0]
+    assert stored() == expected
+
+
+def test_an_interrupted_trial_stores_what_an_undisturbed_one_does(project, source, expected):
+    # Ctrl-C comes when early stopping has begun to count, and the kill when it has ended the fit.
+    project.config(source, n_trials=1, objective_args={"waits": [9, "end"]}, **SETTINGS)
+    for attempt, number in enumerate([signal.SIGINT, signal.SIGKILL], 1):
+        sweep, waiting = project.start(), project.path / f"waiting-{attempt}"
+        wait_until(lambda: waiting.exists() or sweep.poll() is not None, 240)  # noqa: B023
+        assert waiting.exists(), sweep.output()
+        os.killpg(sweep.pid, number)
+        wait_until(lambda: not project.processes())
+    project.sweep("start", "demo.yaml")
+    assert project.trials()[0]["attempts"] == 3
+    assert sweeper.load_study("sweeps/demo").trials[0].user_attrs["resumed"]
+    assert stored() == expected[:1]
