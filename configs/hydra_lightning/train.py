@@ -51,7 +51,7 @@ def main(cfg):
         callbacks=[instantiate(callback) for callback in cfg.callbacks.values()],
         default_root_dir=HydraConfig.get().runtime.output_dir,
     )
-    # An interrupted or paused trial goes on from its checkpoint. Outside a sweep there is no trial.
+    # An interrupted trial goes on from its checkpoint. Outside a sweep there is no trial.
     trial = sweeper.current_trial()
     trainer.fit(model, train, validation, ckpt_path=trial.last_checkpoint if trial else None)
     return trainer.validate(model, validation)[0]["val_loss"]
