@@ -7,26 +7,27 @@ import signal
 import pytest
 
 import sweeper
+from sweeper.access.reading import read_study
 from tests.project import wait_until
 
 pytestmark = pytest.mark.slow
 
 # Training takes a weight from 0 towards 1, and validation wants 0.5. So the loss is best at the
-# third validation, and early stopping ends the fit at the sixth. Each attempt waits to be
-# interrupted at its place in `waits`, which is a global step or the end of the fit.
+# third validation, and early stopping ends the fit at the sixth. Trial 2 repeats trial 0, and
+# waits to be interrupted: first while early stopping counts, and then when it has ended the fit.
 COMMON = """
     import functools, pathlib, time, torch
 
     ROWS = torch.linspace(0.9, 1.1, 4)
 
-    def objective(trial, waits=()):
+    def objective(trial):
         def reach(place):
-            if list(waits[trial.attempt - 1 : trial.attempt]) == [place]:
+            if trial.number == 2 and (trial.attempt, place) in [(1, 9), (2, "end")]:
                 pathlib.Path(f"waiting-{trial.attempt}").touch()
                 time.sleep(600)
 
         trial.set_user_attr("resumed", trial.last_checkpoint is not None)
-        loss, steps = train(trial, 0.05 + 0.002 * trial.number, reach)
+        loss, steps = train(trial, 0.05 + 0.002 * (trial.number % 2), reach)
         trial.set_user_attr("steps", steps)
         reach("end")
         return loss
@@ -46,7 +47,7 @@ TRANSFORMERS = """
 
     def train(trial, lr, reach):
         arguments = TrainingArguments(
-            str(trial.dir), seed=trial.seed, use_cpu=True, report_to="none", optim="sgd",
+            str(trial.dir), seed=0, use_cpu=True, report_to="none", optim="sgd",
             learning_rate=lr, lr_scheduler_type="constant", max_grad_norm=0, max_steps=16,
             per_device_train_batch_size=2, eval_strategy="steps", eval_steps=2, save_steps=2,
             load_best_model_at_end=True,
@@ -99,58 +100,42 @@ LIGHTNING = """
         (metrics,) = trainer.validate(model, held_out, ckpt_path="best", weights_only=False)
         return metrics["val_loss"], steps
 """
-SETTINGS = {"seed": 0, "gpus": "none"}
-_straight_through = {}
 
 
-@pytest.fixture(params=["lightning", "transformers"])
-def source(request):
-    if not importlib.util.find_spec(request.param):
-        pytest.skip(f"needs {request.param}")
-    return COMMON + {"lightning": LIGHTNING, "transformers": TRANSFORMERS}[request.param]
-
-
-@pytest.fixture
-def expected(project, source):
-    """What two undisturbed trials store. The tests of one framework share that sweep."""
-    if source not in _straight_through:
-        config = project.config(source, name="straight", n_trials=2, pruner="none", **SETTINGS)
-        project.sweep("start", config)
-        _straight_through[source] = stored("sweeps/straight")
-    assert [steps for _, _, steps in _straight_through[source]] == [12, 12]
-    return _straight_through[source]
-
-
-def stored(study="sweeps/demo"):
+def stored(study):
     trials = sweeper.load_study(study).trials
     return [(t.values, t.intermediate_values, t.user_attrs.get("steps")) for t in trials]
 
 
-def outcomes_of_stretches(project):
-    from sweeper.access.reading import read_study
-
-    trials = read_study(project.path / "sweeps/demo").trials
-    return [[stretch.outcome.value for stretch in trial.record.history] for trial in trials]
-
-
-def test_paused_trials_store_what_undisturbed_ones_do(project, source, expected):
-    # A first trial always pauses, and this budget has room to finish both.
-    max_step = 16 if "transformers" in source else 8
-    project.run(source, budget="3x", max_step=max_step, n_trials=2, **SETTINGS)
-    assert "paused" in outcomes_of_stretches(project)[0]
-    assert stored() == expected
+def interrupt(project, attempt, signal_number):
+    sweep, waiting = project.start(), project.path / f"waiting-{attempt}"
+    wait_until(lambda: waiting.exists() or sweep.poll() is not None, timeout=240)
+    assert waiting.exists(), sweep.output()
+    os.killpg(sweep.pid, signal_number)
+    wait_until(lambda: not project.processes())
 
 
-def test_an_interrupted_trial_stores_what_an_undisturbed_one_does(project, source, expected):
-    # Ctrl-C comes when early stopping has begun to count, and the kill when it has ended the fit.
-    project.config(source, n_trials=1, objective_args={"waits": [9, "end"]}, **SETTINGS)
-    for attempt, number in enumerate([signal.SIGINT, signal.SIGKILL], 1):
-        sweep, waiting = project.start(), project.path / f"waiting-{attempt}"
-        wait_until(lambda: waiting.exists() or sweep.poll() is not None, 240)  # noqa: B023
-        assert waiting.exists(), sweep.output()
-        os.killpg(sweep.pid, number)
-        wait_until(lambda: not project.processes())
+# This is one test because each start of a sweep spends seconds on importing the framework.
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("library", "max_step"), [("lightning", 8), ("transformers", 16)])
+def test_interruptions_and_pauses_change_no_stored_value(project, library, max_step):
+    if not importlib.util.find_spec(library):
+        pytest.skip(f"needs {library}")
+    source = COMMON + {"lightning": LIGHTNING, "transformers": TRANSFORMERS}[library]
+
+    project.config(source, n_trials=3, pruner="none", gpus="none")
+    interrupt(project, 1, signal.SIGINT)
+    interrupt(project, 2, signal.SIGKILL)
     project.sweep("start", "demo.yaml")
-    assert project.trials()[0]["attempts"] == 3
-    assert sweeper.load_study("sweeps/demo").trials[0].user_attrs["resumed"]
-    assert stored() == expected[:1]
+    *undisturbed, interrupted = stored("sweeps/demo")
+    assert [steps for _, _, steps in undisturbed] == [12, 12]
+    assert [trial["attempts"] for trial in project.trials()] == [1, 1, 3]
+    assert sweeper.load_study("sweeps/demo").trials[2].user_attrs["resumed"]
+    assert interrupted == undisturbed[0]
+
+    # A first trial always pauses, and this budget has room to finish both.
+    limits = {"budget": "3x", "max_step": max_step, "n_trials": 2}
+    project.sweep("start", project.config(source, name="paused", gpus="none", **limits))
+    first, _ = read_study(project.path / "sweeps/paused").trials
+    assert "paused" in [stretch.outcome.value for stretch in first.record.history]
+    assert stored("sweeps/paused") == undisturbed
