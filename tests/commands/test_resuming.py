@@ -1,72 +1,299 @@
-"""Scripts that are paused or run again, and know nothing of Sweeper."""
+"""Where a command goes on after an interruption, decided in memory from what it prints."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-import sweeper
-
-
-def test_a_paused_script_saves_after_its_metric_and_goes_on_from_there(project):
-    script = """
-        import pathlib, sys, time
-
-        x, saved = float(sys.argv[1]), pathlib.Path(sys.argv[2], "model.pt")
-        done = int(saved.read_text().removesuffix(" whole")) if saved.exists() else 0
-        for epoch in range(done + 1, 7):
-            time.sleep(0.2)
-            with open(saved.with_name("epochs.log"), "a") as log:
-                print(epoch, file=log)
-            print(f"epoch {epoch} loss={x + 1 / epoch}")
-            time.sleep(0.02)
-            with saved.open("w") as file:
-                print(epoch, end="", file=file, flush=True)
-                time.sleep(0.2)
-                file.write(" whole")
-        """
-    project.write("train.py", script)
-    trials = project.run(
-        command="python train.py {x} {trial_dir}",
-        metric="loss",
-        space={"x": {"low": 0.0, "high": 1.0}},
-        # A first trial always pauses. It is the better one here, and there is room to finish one.
-        enqueue=[{"x": 0.1}, {"x": 0.9}],
-        n_trials=2,
-        budget="1.9x",
-        max_step=5,
-    )
-    assert {trial["outcome"] for trial in trials} == {"complete", "pruned"}
-    assert any(trial["outcome"] == "complete" and trial["attempts"] > 1 for trial in trials)
-    for trial, stored in zip(trials, sweeper.load_study("sweeps/demo").trials, strict=True):
-        files, steps = project.path / trial["dir"], range(trial["last_step"] + 1)
-        assert stored.intermediate_values == {n: stored.params["x"] + 1 / (n + 1) for n in steps}
-        assert (files / "model.pt").read_text().endswith(" whole")
-        assert (files / "epochs.log").read_text().split().count("1") == 1
+from sweeper_workers.command.resuming import CannotGoOn
+from sweeper_workers.command.scores import MetricNotFound, Scores
+from sweeper_workers.command.wandb_agent import Entry
+from sweeper_workers.protocol.job import Metric
 
 
-def test_counted_steps_go_on_where_the_script_does(project):
-    script = """
-        import os, pathlib, sys
+class Trial:
+    """Stands in for the client and the coordinator, across the attempts at one trial."""
 
-        counter, start, noise = sys.argv[1].split()
-        saved = pathlib.Path(sys.argv[2], "model.pt")
-        is_rerun = saved.exists()
-        for epoch in range(int(start) if is_rerun else 0, 5):
-            loss = 10 - epoch + (is_rerun and float(noise))
-            print(f"Epoch {epoch}/5" * (counter == "epoch") + f"\\nloss={loss}", flush=True)
-            saved.touch()
-            if epoch == 2 and not is_rerun:
-                os._exit(1)
-        """
-    cases = ["epoch 3 4", "epoch 1 -4", "epoch 0 -4", "none 0 0", "none 2 0", "none 3 0"]
-    project.write("train.py", script)
-    project.run(
-        command="python train.py {case} {trial_dir}",
-        metric="loss",
-        space={"case": [*cases, "none 0 0.1"]},
-        sampler="grid",
-        retries=1,
-    )
-    for trial in sweeper.load_study("sweeps/demo").trials:
-        noise = float(trial.params["case"].split()[2])
-        expected = {0: 10, 1: 9, 2: 8, 3: pytest.approx(7 + noise), 4: pytest.approx(6 + noise)}
-        assert trial.intermediate_values == expected, trial.params
-    assert project.last.stderr.count("only its values suggest") == 1
+    def __init__(self, folder, *names, final_step=None, **options):
+        self.metrics = [Metric(name=name, **options) for name in names]
+        self.files, self.checkpoints = Path(folder, "files"), Path(folder, "checkpoints")
+        self.files.mkdir()
+        self.reports, self.logged, self.n_asked = {}, {}, 0
+        self.assignment = SimpleNamespace(
+            attempt=0,
+            checkpoints=str(self.checkpoints),
+            directions=["minimize"] * max(1, len(names)),
+            final_step=final_step,
+        )
+
+    def attempt(self, output="", *, saves=True):
+        self.assignment.attempt += 1
+        scores = Scores(self.metrics, self)
+        scores.prepare({"trial_dir": self.files}, is_wandb_file=False)
+        if saves:
+            (self.files / "weights").touch()
+        if output:
+            scores.take_output(output.encode())
+        return scores
+
+    def interrupt(self, output="", *, while_stopping="", saves=True):
+        scores = self.attempt(output, saves=saves)
+        scores.is_stopping = True
+        if while_stopping:
+            scores.take_output(while_stopping.encode())
+
+    def finish(self, output=""):
+        scores = self.attempt(output)
+        scores.take_output(b"")
+        return scores.results()
+
+    def start_over(self):
+        shutil.rmtree(self.checkpoints, ignore_errors=True)
+        shutil.rmtree(self.files)
+        self.files.mkdir()
+        self.reports = {}
+
+    def report(self, value, step):
+        self.reports = {old: each for old, each in self.reports.items() if old < step}
+        self.reports[step] = value
+
+    def log(self, values, step=None):
+        for name, value in values.items():
+            self.logged.setdefault(name, []).append(value)
+
+    def read(self, what):
+        logged = {name: list(values) for name, values in self.logged.items()}
+        return dict(self.reports) if what == "reports" else logged
+
+    def should_prune(self, alone):
+        self.n_asked += 1
+        return False
+
+    def doubt(self, text):
+        raise AssertionError(text)
+
+
+def epochs(*values, first=1):
+    return "".join(f"epoch {n} loss={value}\n" for n, value in enumerate(values, first))
+
+
+@pytest.mark.parametrize(("step", "steps"), [(None, [0, 1, 2, 3]), ("epoch", [1, 2, 3, 4])])
+def test_a_repeated_epoch_replaces_the_earlier_one_and_those_after_it(tmp_path, step, steps):
+    trial = Trial(tmp_path, "loss", step=step, reduce="best")
+    trial.interrupt(epochs(5, 3, 1, 2))
+    assert trial.finish(epochs(6, 4, first=3)) == [3]
+    assert trial.reports == dict(zip(steps, [5, 3, 6, 4], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "reduce", "why"),
+    [
+        (epochs(3, 2), epochs(1), "last", "began its count again"),
+        (epochs(3, 2) + epochs(4), epochs(1, first=2), "last", "began its count again"),
+        ("loss=3\n", "loss=2\n", "last", "print the epoch"),
+        (epochs(3, 2), "final loss=2\n", "last", "print the epoch"),
+        (epochs(3, 2), "nothing to do\n", "last", "no new value"),
+        (epochs(3, 2), epochs(4, first=4), "best", "before it printed"),
+        (epochs(3, 2) + epochs(1, first=2), epochs(4, first=2), "best", "several values"),
+    ],
+)
+def test_a_command_that_may_give_another_result_starts_over(tmp_path, before, after, reduce, why):
+    trial = Trial(tmp_path, "loss", reduce=reduce)
+    trial.interrupt(before)
+    with pytest.raises(CannotGoOn, match=why):
+        trial.finish(after)
+    trial.start_over()
+    assert trial.finish(epochs(9, 8)) == [8]
+
+
+@pytest.mark.parametrize("output", [epochs(5, 4), "loss=5\nloss=4\n"])
+def test_with_an_empty_folder_the_count_simply_begins_again(tmp_path, output):
+    trial = Trial(tmp_path, "loss", reduce="best")
+    (trial.files / "wandb").mkdir()
+    (trial.files / "wandb" / "config.json").touch()
+    trial.interrupt(epochs(3, 2, 1), saves=False)
+    assert trial.finish(output) == [4]
+    assert trial.reports == {0: 5, 1: 4}
+
+
+def test_a_script_that_prints_only_at_its_end_goes_on(tmp_path):
+    trial = Trial(tmp_path, "loss")
+    trial.interrupt("training\n")
+    assert trial.finish("loss=1\n") == [1]
+
+
+@pytest.mark.parametrize("change", ["no history", "another metric"])
+def test_reports_whose_lines_are_unknown_make_the_trial_start_over(tmp_path, change):
+    trial = Trial(tmp_path, "loss")
+    trial.interrupt(epochs(3, 2))
+    if change == "no history":
+        shutil.rmtree(trial.checkpoints)
+    else:
+        trial.metrics = [Metric(name="val loss")]
+    with pytest.raises(CannotGoOn, match="not known where"):
+        trial.attempt()
+
+
+def test_a_command_that_had_reached_the_final_step_needs_no_new_value(tmp_path):
+    trial = Trial(tmp_path, "loss", step="epoch", final_step=3)
+    trial.interrupt(epochs(3, 1), while_stopping=epochs(2, first=3))
+    assert trial.finish() == [2]
+    assert trial.reports == {1: 3, 2: 1, 3: 2}
+
+
+def test_no_value_after_a_start_in_an_empty_folder_is_an_error(tmp_path):
+    trial = Trial(tmp_path, "loss")
+    trial.interrupt(epochs(3), saves=False)
+    with pytest.raises(MetricNotFound):
+        trial.finish()
+
+
+def test_a_metric_file_that_is_not_rewritten_counts_only_after_the_final_step(tmp_path):
+    trial = Trial(tmp_path, "loss", file="{trial_dir}/r.json", final_step=1)
+    trial.interrupt(epochs(3, 2))
+    (trial.files / "r.json").write_text('{"loss": 7}')
+    assert trial.finish() == [7]
+    trial.assignment.final_step = 5
+    with pytest.raises(CannotGoOn, match="no new value"):
+        trial.finish()
+
+
+@pytest.mark.parametrize(("reports", "why"), [({}, "no new"), ({0: 1}, "again"), ({2: 1}, None)])
+def test_a_script_that_reports_by_itself_must_go_further(tmp_path, reports, why):
+    trial = Trial(tmp_path)
+    trial.interrupt()
+    trial.reports = {0: 3, 1: 2}
+    scores = trial.attempt()
+    for step, value in reports.items():
+        trial.report(value, step)
+    if why:
+        with pytest.raises(CannotGoOn, match=why):
+            scores.results()
+    else:
+        assert scores.results() == [1]
+
+
+def test_what_a_script_gave_to_log_counts_until_it_starts_over(tmp_path):
+    trial = Trial(tmp_path, "loss", reduce="best")
+    for value in (1, 2, 3):
+        scores = trial.attempt()
+        trial.log({"loss": value})
+        if value == 1:
+            trial.start_over()
+    assert scores.results() == [2]
+    with pytest.raises(CannotGoOn, match="no new value"):
+        trial.finish()
+
+
+def test_values_logged_to_wandb_go_on_by_their_epoch(tmp_path):
+    trial = Trial(tmp_path, "loss", reduce="best")
+    for losses in ({1: 3, 2: 1, 3: 0}, {3: 2, 4: 4}):
+        scores = trial.attempt()
+        for epoch, loss in losses.items():
+            where = {"run": "a", "is_own": True, "position": {"epoch": epoch}}
+            scores.take_entry(Entry(kind="log", values={"loss": loss}, **where))
+    assert (scores.results(), trial.reports) == ([1], {0: 3, 1: 1, 2: 2, 3: 4})
+
+
+def test_lines_printed_during_a_stop_are_kept_without_a_verdict_or_a_doubt(tmp_path):
+    trial = Trial(tmp_path, "loss", reduce="best")
+    late = "epoch 2 val loss=1\nepoch 3 train loss=0\n"
+    trial.interrupt(epochs(3), while_stopping=late)
+    assert trial.n_asked == 1
+    assert trial.finish(epochs(2, first=3)) == [1]
+    assert trial.reports == {0: 3, 1: 1, 2: 2}
+
+
+def test_a_count_that_began_again_during_a_stop_is_not_forgotten(tmp_path):
+    trial = Trial(tmp_path, "loss")
+    trial.interrupt(epochs(3, 2))
+    trial.interrupt(while_stopping=epochs(1))
+    with pytest.raises(CannotGoOn):
+        trial.finish(epochs(0.5, first=2))
+
+
+def test_a_printed_setting_does_not_come_back_as_the_best_value(tmp_path):
+    trial = Trial(tmp_path, "loss", reduce="best")
+    trial.interrupt("weights: loss=0.0\n" + epochs(3, 2))
+    assert trial.finish(epochs(4, first=3)) == [2]
+
+
+def test_a_second_metric_that_is_printed_once_needs_no_counter(tmp_path):
+    trial = Trial(tmp_path, "loss", "size")
+    trial.interrupt("size=7\n" + epochs(3, 2))
+    assert trial.finish("size=7\n" + epochs(1, first=3)) == [1, 7]
+
+
+def test_a_line_that_a_kill_tore_spoils_nothing_else(tmp_path):
+    trial = Trial(tmp_path, "loss", reduce="best")
+    trial.interrupt(epochs(3, 2))
+    with next(trial.checkpoints.iterdir()).open("a") as file:
+        file.write('\n{"metric": 0, "ind')
+    trial.interrupt(epochs(1, first=3))
+    assert trial.finish(epochs(4, first=4)) == [1]
+
+
+COUNTERS = [
+    (lambda n: f"epoch {n}", "epoch"),
+    (lambda n: f"Epoch {n + 1}/20\n", "epoch"),
+    (lambda n: f"step {500 * n}", "step"),
+    (lambda n: f"epoch={(n + 1) / 3:.2f}", "epoch"),
+    (lambda n: f"epoch {n // 3} iter {100 * (n + 1)}", "iter"),
+]
+CUTS = st.tuples(st.integers(1, 6), st.integers(0, 2), st.integers(-1, 3))
+"""How many lines an attempt prints, how many of them as it stops, and how many it has not saved."""
+
+
+@settings(derandomize=True, max_examples=300)
+@given(
+    st.lists(st.integers(1, 99), min_size=2, max_size=14),
+    st.lists(CUTS, max_size=4),
+    st.sampled_from(COUNTERS),
+    st.booleans(),
+    st.sampled_from(["last", "best"]),
+    st.sampled_from([["loss"], ["loss", "error"]]),
+)
+def test_a_script_that_resumes_whole_gives_what_an_uninterrupted_run_gives(
+    values, cuts, counter, names_step, reduce, names
+):
+    lines = [
+        f"{counter[0](n)} loss={value} error={100 - value}\n" for n, value in enumerate(values)
+    ]
+    options = {"step": counter[1] if names_step else None, "reduce": reduce}
+    with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
+        straight, trial = Trial(one, *names, **options), Trial(other, *names, **options)
+        expected, saved, is_lost = straight.finish("".join(lines)), 0, False
+
+        def start_over():
+            # A stride is known after two values, and the one into a new epoch after the first.
+            assert is_lost or saved in (0, 1, len(lines)) or (counter is COUNTERS[4] and saved == 3)
+            trial.start_over()
+            return 0, False
+
+        for n_printed, n_late, n_unsaved in cuts:
+            end = min(saved + n_printed, len(lines))
+            stop = max(saved, end - n_late)
+            try:
+                trial.interrupt("".join(lines[saved:stop]), while_stopping="".join(lines[stop:end]))
+            except CannotGoOn:
+                saved, is_lost = start_over()
+                continue
+            if not any(trial.checkpoints.iterdir()):  # It was refused while it was being stopped.
+                saved, is_lost = start_over()
+                continue
+            saved = min(len(lines), max(saved, end - n_unsaved))
+            is_lost |= saved > end
+        try:
+            results = trial.finish("".join(lines[saved:]))
+        except CannotGoOn:
+            saved, is_lost = start_over()
+            results = trial.finish("".join(lines))
+    assert results == expected
+    if not is_lost or reduce == "best":
+        assert trial.reports == straight.reports
+    elif counter is not COUNTERS[3] or not names_step:  # A lost value may be a step's first.
+        assert trial.reports.items() <= straight.reports.items()

@@ -196,7 +196,7 @@ def test_a_script_that_runs_out_of_memory_goes_down_its_ladders(project):
     launches = (project.path / "launches").read_text().splitlines()
     assert (launches[0], launches[-1]) == ("4 1 False", "1 4 True")
     assert outcomes(trials) == {"4": ("complete", 1)}
-    assert len(list(project.path.glob("sweeps/demo/trials/0000/**/weights"))) == len(launches)
+    assert len(list(project.path.glob("sweeps/demo/trials/0000/**/weights"))) == 2
 
 
 @pytest.mark.parametrize(
@@ -238,7 +238,7 @@ def test_an_interrupted_script_is_told_to_stop_and_runs_again(project):
 
         saved = pathlib.Path(sys.argv[1], "saved")
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(saved.touch()))
-        print("loss=1" if saved.exists() else "loss=2")
+        print("epoch 2 loss=1" if saved.exists() else "epoch 1 loss=2")
         if not saved.exists():
             pathlib.Path("started").touch()
             threading.Event().wait()

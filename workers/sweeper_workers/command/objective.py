@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import time
 from pathlib import Path
 from typing import Any
 
 from sweeper_workers.command import script
 from sweeper_workers.command.hydra_refusal import explain_refusal
 from sweeper_workers.command.placeholders import expand, flags_of, names_in, names_used
-from sweeper_workers.command.resuming import Pause
+from sweeper_workers.command.resuming import CannotGoOn
 from sweeper_workers.command.scores import Pruned, Scores
 from sweeper_workers.command.site import sitecustomize
 from sweeper_workers.command.wandb_agent import ARGUMENT_MACROS, WandbAgent
@@ -20,7 +19,6 @@ from sweeper_workers.trial import plain
 from sweeper_workers.trial.client import Client, rank
 from sweeper_workers.trial.findings import Findings
 
-_POLL_INTERVAL = 0.05
 _OUTPUT_KEPT = 2**14
 
 
@@ -38,10 +36,15 @@ class CommandRun:
         self._rank = rank() or 0
         self._scores = Scores(() if self._rank else command.metrics, client)
         self._agent: WandbAgent | None = None
-        self._next_poll = 0.0
         self._last_output = b""
 
     def run(self) -> tuple[float, ...] | None:
+        try:
+            return self._run()
+        except CannotGoOn as why:
+            self._client.start_over(str(why))
+
+    def _run(self) -> tuple[float, ...] | None:
         command, assignment = self._command, self._client.assignment
         values = self._placeholders()
         if not self._rank:  # So that several torchruns can run at once.
@@ -53,7 +56,8 @@ class CommandRun:
             self._agent = WandbAgent(command.wandb, config, assignment, self._rank)
             self._agent.prepare(self._host.watch)
         self._adapt_libraries()
-        self._scores.prepare(values, is_wandb_file=bool(command.wandb))
+        if not self._rank:
+            self._scores.prepare(values, is_wandb_file=bool(command.wandb))
         if status := self._execute(self._arguments(values)):
             if refusal := explain_refusal(self._last_output.decode(errors="replace")):
                 self._client.doubt(refusal)
@@ -80,8 +84,6 @@ class CommandRun:
             batch_size = params[of] if isinstance(of, str) else of
             rung["micro_batch"] = client.micro_batch(batch_size)
             rung["grad_accum"] = batch_size // rung["micro_batch"]
-        if client.assignment.starts_over:
-            self._scores.start_over()
         ours = {
             "trial_dir": str(client.files),
             "trial_number": client.assignment.number,
@@ -127,15 +129,16 @@ class CommandRun:
         try:
             for data in execution.follow():
                 self._take(data)
-                if self._scores.pause and execution.status is None:
-                    self._try_to_pause(execution, self._scores.pause)
             self._take_entries()
             if not execution.status:  # After a crash, a progress bar shows an unfinished epoch.
                 self._scores.take_output(b"")
         except Pruned:
             pruned = True
+            self._stop(execution)
+        except BaseException:
+            self._stop(execution)
+            raise
         finally:
-            execution.stop(self._grace)
             if self._agent:
                 self._agent.remove_feed()
             self._findings.send(self._client)
@@ -146,21 +149,13 @@ class CommandRun:
             raise Pruned
         return execution.status
 
-    def _try_to_pause(self, execution: script.Execution, pause: Pause) -> None:
-        """Raises `Pruned` once the command could be told to stop outside the writing of a file."""
-        if time.monotonic() < self._next_poll:
-            return
-        self._next_poll = time.monotonic() + _POLL_INTERVAL
-        if not pause.is_due(self._grace):
-            return
-        with processes.suspended(execution.pid) as open_files:
-            if pause.is_writing_checkpoint(open_files, self._grace):
-                return
-            for data in execution.follow(time.monotonic() + _POLL_INTERVAL):
-                self._take(data)
-            if execution.status is None:
-                execution.terminate()
-                raise Pruned
+    def _stop(self, execution: script.Execution) -> None:
+        """What the script still prints is kept, as its checkpoint may be ahead of its reports."""
+        self._scores.is_stopping = True
+        for data in execution.stop(self._grace):
+            self._take(data)
+        self._scores.take_waiting_lines()
+        self._take_entries()
 
     def _refuse_ignored_flags(self) -> None:
         command = self._command

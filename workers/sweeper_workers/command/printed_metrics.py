@@ -6,8 +6,8 @@ There is no I/O here.
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from sweeper_workers.command.line_kinds import Context, LineKinds
 from sweeper_workers.command.misreadings import Misreadings, Setting
@@ -31,6 +31,7 @@ _UP = "\v"
 """Stands for a move of the cursor to an earlier line."""
 
 _ANY_NAME = re.compile(rf"{NAME_START}([A-Za-z_][\w./-]{{0,60}}){ASSIGNED}{NUMBER}")
+_EXACT_COUNTER = re.compile(rf"{COUNTER.pattern}(\.\d+)?", re.I)
 _BAR_CLOCK = re.compile(r"\[\d+:\d\d")
 _BAR_EPOCH = re.compile(r"\s*Epoch (\d+):")
 _NAME_AND_VALUE_ROW = re.compile(r"\s*(?:[|│][^|│]*){2}[|│]\s*")
@@ -45,8 +46,8 @@ class Reading:
     line: str = ""
     is_counted: bool = True
     """Whether the step is the number of earlier readings, as no `step` was printed."""
-    position: str = ""
-    """The counters that the script printed with the value, such as "epoch 3 step 120"."""
+    position: Mapping[str, float] = field(default_factory=dict)
+    """The counters that were printed with the value. The metric's `step` has the empty name."""
 
 
 class Lines:
@@ -90,7 +91,7 @@ class MetricReader:
         self._in_table: list[Match] = []
         self._step: int | None = None
         self._epoch: int | None = None
-        self._counters: dict[str, str] = {}
+        self._counters: dict[str, float] = {}
         self._pending: list[Match] = []
         self._settled: list[float] = []
         self._means: dict[str, Match] = {}
@@ -117,8 +118,7 @@ class MetricReader:
         matches = self._scanner.scan(piece)
         readings = self._follow_step(piece)
         self._follow_counters(piece, has_value=bool(matches))
-        position = " ".join(f"{name} {count}" for name, count in sorted(self._counters.items()))
-        matches = [replace(match, step=self._step, position=position) for match in matches]
+        matches = self._at_current_step(matches)
         is_row = bool(self._step_pattern and _NAME_AND_VALUE_ROW.fullmatch(piece))
         if matches or not is_row:
             readings += self._end_table()
@@ -148,7 +148,10 @@ class MetricReader:
 
     def _end_table(self) -> list[Reading]:
         matches, self._in_table = self._in_table, []
-        return self._count([replace(match, step=self._step) for match in matches])
+        return self._count(self._at_current_step(matches))
+
+    def _at_current_step(self, matches: Sequence[Match]) -> list[Match]:
+        return [replace(match, step=self._step, position=dict(self._counters)) for match in matches]
 
     def _follow_step(self, piece: str) -> list[Reading]:
         """A new step ends the line that is being redrawn, and so does a bar's new `Epoch N:`."""
@@ -156,6 +159,7 @@ class MetricReader:
         step = parse_number(match[1]) if match else self._scanner.step_in_row
         if 0 <= step < 2**31:
             self._step = epoch = int(step)
+            self._counters[""] = step
         elif self._step is None and (bar := _BAR_EPOCH.match(piece)) and _BAR_CLOCK.search(piece):
             epoch = int(bar[1][:18])
         else:
@@ -167,8 +171,9 @@ class MetricReader:
         return readings
 
     def _follow_counters(self, piece: str, *, has_value: bool) -> None:
-        if self._step is None and (has_value or COUNTER.match(piece.lstrip(" [-=*#"))):
-            self._counters |= {name.lower(): count for name, count in COUNTER.findall(piece)}
+        if has_value or COUNTER.match(piece.lstrip(" [-=*#")):
+            for name, whole, fraction in _EXACT_COUNTER.findall(piece):
+                self._counters[name.lower()] = float(whole[:18] + fraction)
 
     def _note_summary(self, match: Match) -> None:
         """A plain line after running means takes their place, unless it is of another split."""

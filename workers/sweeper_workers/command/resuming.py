@@ -1,136 +1,190 @@
-"""For a command that is paused or interrupted: when it is safe to stop, and where it goes on.
+"""Keeps what was read from a command across its attempts, and finds where a new one goes on.
 
-A script has no way to say either, so both are inferred from its files and from what it prints.
+A script resumes from its own files, which Sweeper cannot read. Only the counters that it prints
+say whether the new attempt carries the same training on. If they do not, the trial starts over.
 """
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
-import re
-import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from sweeper_workers.command.printed_metrics import Reading
-from sweeper_workers.trial.client import Client
+from sweeper_workers.protocol.job import Metric
 
-_NO_CHECKPOINT = re.compile(r"\.(log|txt|out|err|csv|tsv|jsonl|ya?ml|png|wandb)$|tfevents")
-_LONGEST_QUIET = 0.5
-_MOST_FURTHER_STEPS = 3
+COUNTS_AGAIN = "the command began its count again, with earlier files in its folder"
+
+_Count = tuple[float, ...]
+"""The values of a reading's counters, the step or the epoch first."""
 
 
-class Pause:
-    """Decides when a command that is to be paused has had its chance to save a checkpoint.
+class CannotGoOn(Exception):
+    """The attempt would not give the result of an uninterrupted run. The text says why."""
 
-    Most scripts print their metric and then save, so a signal at the metric's line would come just
-    before the checkpoint or in the middle of it.
+
+class History:
+    """Each metric's readings since the trial last started over.
+
+    A line of the file puts one reading at an index of its metric's list, and drops what follows.
+    The file is appended to, so that a kill can spoil no more than its last line.
     """
 
-    def __init__(self, folder: Path, step_time: float) -> None:
-        self._further_steps = 0
-        self._folder = folder
-        self._quiet = min(_LONGEST_QUIET, step_time / 4)
-        self._files = _saved_files(folder)
-        self._last_change = time.monotonic()
-        # A script that saves first and prints then has nothing more to wait for.
-        recent = time.time() - step_time / 4
-        self._has_saved = any(changed >= recent for _, changed in self._files.values())
+    def __init__(self, file: Path, metrics: Sequence[Metric], *, has_files: bool) -> None:
+        """`has_files` says whether the trial's folder holds anything to resume from."""
+        self.has_files = has_files
+        self.n_logged: dict[str, int] = {}
+        """How many values of each name had been logged before the last start in an empty folder."""
+        self._file: Path | None = file
+        self._metrics = metrics
+        self._readings: list[list[Reading]] = [[] for _ in metrics]
+        self._n_earlier: dict[int, int] = {}
+        self._offsets: dict[int, int] = {}
+        self._heading = json.dumps([[each.name, each.pattern, each.step] for each in metrics])
+        lines = file.read_text(errors="replace").splitlines() if file.exists() else []
+        self.was_kept = lines[:1] == [self._heading]
+        """Whether earlier attempts left a history, and read the metrics as this one does."""
+        for line in lines[1:] if self.was_kept else ():
+            with contextlib.suppress(ValueError):
+                self._apply(json.loads(line))
 
-    def note_further_step(self) -> None:
-        """The command has reported again, and may be about to save again."""
-        self._further_steps += 1
-        self._last_change = time.monotonic()
-
-    def is_due(self, grace: float) -> bool:
-        """Whether the checkpoint seems to be written, or none is coming."""
-        now, files = time.monotonic(), _saved_files(self._folder)
-        if files != self._files:
-            self._files, self._last_change, self._has_saved = files, now, True
-        if self._further_steps >= _MOST_FURTHER_STEPS:
-            return True  # The script is too fast for its folder ever to be quiet.
-        patience = self._quiet if self._has_saved or self._further_steps else grace
-        return now - self._last_change >= patience
-
-    def is_writing_checkpoint(self, open_files: Iterable[str], grace: float) -> bool:
-        """Whether a checkpoint is being written. An open file that never changes is not one."""
-        saved = {os.path.realpath(path) for path in _saved_files(self._folder)}
-        return not saved.isdisjoint(open_files) and time.monotonic() - self._last_change < grace
-
-
-class StepNumbering:
-    """Numbers the readings of a metric that has no `step`, across the attempts at a trial.
-
-    Counting starts again at 0 only if the script does. A script that goes on from its checkpoint is
-    told by the counters that it prints, such as `epoch 3`, or failing that by its first value.
-    """
-
-    def __init__(self, client: Client, earlier: Mapping[int, float]) -> None:
-        """`earlier` holds the reports of earlier attempts."""
-        self._client = client
-        self._earlier = earlier
-        self._file = Path(client.assignment.checkpoints, "printed-steps")
-        self._could_resume = bool(earlier and _saved_files(client.files))
-        self._offset: int | None = None
-        self._position = ""
-
-    def place(self, reading: Reading) -> Reading:
-        """The reading, with its step in the whole trial."""
-        if not reading.is_counted:
-            return reading
-        if self._offset is None:
-            self._offset = self._first_step(reading) if self._earlier else 0
-        reading = replace(reading, step=reading.step + self._offset)
-        if reading.position != self._position:
-            self._position = reading.position
+    def begin(self, n_logged: Mapping[str, int]) -> None:
+        """Call this before the command starts, with the number of values logged so far."""
+        if self._file and not self.was_kept:
             with contextlib.suppress(OSError):
                 self._file.parent.mkdir(exist_ok=True)
-                with self._file.open("a") as file:
-                    file.write(f"{reading.step} {reading.position}\n")
+                self._file.write_text(self._heading)
+        self._append({"logged": self.n_logged if self.has_files else n_logged})
+
+    def discard(self) -> None:
+        """The next attempt then starts over, even if this one cannot ask for that any more."""
+        file, self._file = self._file, None
+        if file:
+            with contextlib.suppress(OSError):
+                file.unlink()
+
+    def earlier(self, metric: int) -> list[Reading]:
+        """The readings of earlier attempts that this attempt has not replaced."""
+        return self._readings[metric][: self._n_earlier.get(metric)]
+
+    def add(self, metric: int, reading: Reading) -> Reading:
+        """Keep the reading, and return it with its step in the whole trial. Raises `CannotGoOn`."""
+        index = len(self._readings[metric])
+        if metric not in self._n_earlier:
+            try:
+                index, step = self._place(metric, reading)
+            except CannotGoOn:
+                if self.has_files:
+                    raise
+                index, step = 0, reading.step
+            self._n_earlier[metric], self._offsets[metric] = index, step - reading.step
+        if reading.is_counted:
+            reading = replace(reading, step=reading.step + self._offsets[metric])
+        self._put(metric, index, reading)
         return reading
 
-    def _first_step(self, reading: Reading) -> int:
-        steps = sorted(self._earlier)
-        first, following = self._earlier[steps[0]], steps[-1] + 1
-        known = self._known_positions()
-        # A counter that never changed, such as a printed setting, says nothing.
-        if reading.position and known and (len(known) > 1 or reading.position not in known):
-            return known.get(reading.position, following)
-        if reading.value == first or not self._could_resume or reading.position in known:
-            return 0
-        # With its seed, a script repeats the steps since its checkpoint to the last digit.
-        if repeated := [step for step in steps if self._earlier[step] == reading.value]:
-            return repeated[-1]
-        goes_on = abs(reading.value - self._earlier[steps[-1]]) <= abs(reading.value - first)
-        self._client.warn(
-            "the command prints no epoch or step with its metric, so only its values suggest that"
-            f" it {'went on from a checkpoint' if goes_on else 'started over'}; to be sure of its"
-            " steps, print a counter and name it as `step` in `metric`",
-            key="steps are guessed",
-        )
-        return following if goes_on else 0
+    def revise(self, metric: int, values: Sequence[float]) -> None:
+        """Follow the reader, which may drop its first values or give the last one more digits."""
+        readings = self._readings[metric]
+        start = self._n_earlier.get(metric, len(readings))
+        if values and len(readings) - start > len(values):
+            for index, reading in enumerate(readings[-len(values) :], start):
+                self._put(metric, index, reading)
+        if values and len(readings) > start and repr(readings[-1].value) != repr(values[-1]):
+            self._put(metric, len(readings) - 1, replace(readings[-1], value=values[-1]))
 
-    def _known_positions(self) -> dict[str, int]:
-        """The first step at which each position was printed in an earlier attempt."""
-        known: dict[str, int] = {}
-        with contextlib.suppress(OSError):
-            for line in self._file.read_text().splitlines():
-                step, _, position = line.partition(" ")
-                if step.isdigit() and position:
-                    known.setdefault(position, int(step))
-        return known
+    def _place(self, metric: int, reading: Reading) -> tuple[int, int]:
+        """The index and the step of an attempt's first reading."""
+        readings, setting = self._readings[metric], self._metrics[metric]
+        needs_all = setting.reduce == "best" and not setting.file and self.has_files
+        if not readings:
+            return 0, reading.step
+        is_shown_by_another = any(each and each[-1].position for each in self._readings)
+        if is_shown_by_another and not readings[-1].position and not needs_all:
+            return 0, reading.step  # Such a metric is printed once, as a model's size is.
+        if not (names := sorted(reading.position.keys() & readings[-1].position.keys())):
+            raise CannotGoOn(
+                f"the command gave {setting.name} with no epoch or step, so it is not known where"
+                " it went on; print the epoch with each value"
+            )
+        count = tuple(reading.position[name] for name in names)
+        counts = {
+            index: tuple(each.position[name] for name in names)
+            for index, each in enumerate(readings)
+            if each.position.keys() >= {*names}
+        }
+        known = list(counts.values())
+        if count <= known[0] or known != sorted(known):
+            raise CannotGoOn(COUNTS_AGAIN)
+        values = {(each, repr(readings[index].value)) for index, each in counts.items()}
+        if needs_all and len(values) > len({*known}):
+            raise CannotGoOn(
+                f"the command gave several values of {setting.name} for one epoch or step, so it is"
+                " not known which it repeats; print a counter that changes with each value"
+            )
+        index = next((index for index, each in counts.items() if each >= count), len(readings))
+        if index < len(readings):
+            return index, readings[index].step if reading.is_counted else reading.step
+        known = list(dict.fromkeys(known))
+        if _follows(known, count):
+            n_strides = 1
+        elif needs_all or (reading.is_counted and len(known) == 1 and self.has_files):
+            raise CannotGoOn(f"the command was stopped before it printed a value of {setting.name}")
+        else:
+            n_strides = _strides_to(known, count)
+        return index, readings[-1].step + n_strides if reading.is_counted else reading.step
+
+    def _put(self, metric: int, index: int, reading: Reading) -> None:
+        place = {"metric": metric, "index": index, "step": reading.step}
+        self._append(place | {"position": reading.position, "value": reading.value})
+
+    def _append(self, line: dict[str, Any]) -> None:
+        self._apply(line)
+        if self._file:
+            with contextlib.suppress(OSError), self._file.open("a") as file:
+                file.write(f"\n{json.dumps(line)}")
+
+    def _apply(self, line: dict[str, Any]) -> None:
+        if "logged" in line:
+            self.n_logged = line["logged"]
+        else:
+            reading = Reading(line["value"], line["step"], position=line["position"])
+            self._readings[line["metric"]][line["index"] :] = [reading]
 
 
-def _saved_files(folder: Path) -> dict[str, tuple[int, float]]:
-    """The size and time of each file in the folder that may belong to a checkpoint."""
-    found = {}
-    for parent, folders, names in os.walk(folder):
-        if "wandb" in folders:
-            folders.remove("wandb")
-        for name in names:
-            if not _NO_CHECKPOINT.search(name):
-                with contextlib.suppress(OSError):
-                    status = os.stat(path := os.path.join(parent, name))
-                    found[path] = status.st_size, status.st_mtime
-    return found
+def _follows(known: Sequence[_Count], count: _Count) -> bool:
+    """Whether the count is no further from the last known one than those are from each other."""
+    strides = [_between(*pair) for pair in pairwise(known)] or [tuple(max(n, 1) for n in known[0])]
+    gap = _between(known[-1], count)
+    # Fractional epochs are rounded when they are printed, so their strides differ a little.
+    return any(
+        all(far <= usual or far < 1.5 * usual for far, usual in zip(gap, stride, strict=True))
+        for stride in strides
+    )
+
+
+def _strides_to(known: Sequence[_Count], count: _Count) -> int:
+    """How many readings lead from the last known count to this one, if a counter tells that."""
+    for *earlier, new in zip(*known, count, strict=True):
+        if len(earlier) > 1 and all(one < other for one, other in pairwise(earlier)):
+            stride = (earlier[-1] - earlier[0]) / (len(earlier) - 1)
+            return max(1, round((new - earlier[-1]) / stride))
+    return 1
+
+
+def _between(one: _Count, other: _Count) -> _Count:
+    return tuple(later - earlier for earlier, later in zip(one, other, strict=True))
+
+
+def holds_files(folder: Path) -> bool:
+    """Whether a script could resume from the folder. The files in `wandb` are not its own."""
+    for _, folders, names in os.walk(folder):
+        if names:
+            return True
+        folders[:] = [name for name in folders if name != "wandb"]
+    return False

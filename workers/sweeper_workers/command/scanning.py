@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 from sweeper_workers.protocol.job import Metric
 
@@ -58,7 +58,7 @@ class Match:
     heading: str = ""
     """A line such as `Validation:` that it stands under."""
     step: int | None = None
-    position: str = ""
+    position: Mapping[str, float] = field(default_factory=dict)
 
 
 class Scanner:

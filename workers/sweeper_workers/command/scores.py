@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import time
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from typing import Any
 from sweeper_workers.command.misreadings import Setting, config_line
 from sweeper_workers.command.placeholders import fill
 from sweeper_workers.command.printed_metrics import Lines, MetricReader, Reading, names_with_numbers
-from sweeper_workers.command.resuming import Pause, StepNumbering
+from sweeper_workers.command.resuming import COUNTS_AGAIN, CannotGoOn, History, holds_files
 from sweeper_workers.command.wandb_agent import Entry
 from sweeper_workers.protocol.job import Metric
 from sweeper_workers.trial import plain
@@ -39,6 +38,7 @@ class MetricNotFound(Exception):
 class _Series:
     """This attempt's values of one metric."""
 
+    index: int
     metric: Metric
     reader: MetricReader
     logged: dict[str, list[float]] = field(default_factory=dict)
@@ -54,24 +54,31 @@ class _Series:
     """Set when what is printed is in doubt, but the result comes from elsewhere."""
     file: Path | None = None
     old_file: tuple[int, ...] | None = None
-    """The state of `file` before the command started, if another trial may have written it."""
+    """The state of `file` before the command started."""
+    has_caught_up: bool = False
+    """Whether the coordinator has been given all that earlier attempts read."""
 
 
 class Scores:
     """Turns what a command prints and logs into reports, and at its end into the result."""
 
     def __init__(self, metrics: Sequence[Metric], client: Client) -> None:
-        self.pause: Pause | None = None
-        """Set when the trial is told to pause. Its readings are still reported until it stops."""
-        self._last_report_time = time.monotonic()
+        self.is_stopping = False
+        """Once this is set, readings are only kept for the next attempt, which reports them."""
         self._client = client
         self._lines = Lines()
+        self._waiting: deque[str] = deque()
         self._tail = b""
         self._reported: set[int] = set()
-        is_rerun = bool(metrics) and client.assignment.attempt > 1
-        self._series = [_Series(m, MetricReader(m, is_resumed=is_rerun)) for m in metrics]
-        self._earlier: dict[int, float] = client.read("reports") if is_rerun else {}
-        self._numbering = StepNumbering(client, self._earlier)
+        is_rerun = client.assignment.attempt > 1
+        self._series = [
+            _Series(index, metric, MetricReader(metric, is_resumed=is_rerun))
+            for index, metric in enumerate(metrics)
+        ]
+        file = Path(client.assignment.checkpoints, "readings.jsonl")
+        self._history = History(file, metrics, has_files=is_rerun and holds_files(client.files))
+        self._old_reports: dict[int, float] = {}
+        self._old_logged: dict[str, list[float]] = {}
         self._is_wandb_file = self._uses_wandb = False
         self._first_opening: str | None = None
         self._summary: dict[str, float] = {}
@@ -80,26 +87,36 @@ class Scores:
         self._n_read = 0
 
     def prepare(self, placeholders: Mapping[str, Any], *, is_wandb_file: bool) -> None:
-        """Call this before the command starts, so that a file which it did not write is known."""
+        """Call this before the command starts, so that what it did not write is known.
+
+        Like the methods that take its output and give its results, this raises `CannotGoOn`.
+        """
         self._is_wandb_file = is_wandb_file
         for series in self._series:
             if series.metric.file:
                 series.file = Path(fill(series.metric.file, placeholders))
-                if not series.file.resolve().is_relative_to(self._client.files.resolve()):
-                    series.old_file = _state_of(series.file)
-
-    def start_over(self) -> None:
-        """The work of earlier attempts is gone, so what they reported cannot be the result."""
-        self._earlier = {}
+                series.old_file = _state_of(series.file)
+        if self._client.assignment.attempt > 1:
+            self._old_reports = self._client.read("reports")
+            self._old_logged = self._client.read("logged")
+        history = self._history
+        if history.has_files and not history.was_kept and (self._old_reports or self._old_logged):
+            raise CannotGoOn("it is not known where its earlier attempts stopped")
+        history.begin({name: len(values) for name, values in self._old_logged.items()})
 
     def take_output(self, data: bytes) -> None:
         """Empty data is the end of the output of a command that ended well. Raises `Pruned`."""
         self._tail = (self._tail + data)[-_REMEMBERED_OUTPUT:]
-        for piece in self._lines.feed(data) if self._series else ():
-            for series in self._series:
-                self._take_printed(series, series.reader.read(piece))
-        for series in () if data else self._series:
-            self._take_printed(series, series.reader.finish())
+        self._waiting += self._lines.feed(data) if self._series else ()
+        self.take_waiting_lines()
+        if not data:
+            self._take_printed([series.reader.finish() for series in self._series])
+
+    def take_waiting_lines(self) -> None:
+        """Lines are left waiting when the attempt is stopped during a report."""
+        while self._waiting:
+            piece = self._waiting.popleft()
+            self._take_printed([series.reader.read(piece) for series in self._series])
 
     def take_entry(self, entry: Entry) -> None:
         """Take one of the script's calls to W&B. Raises `Pruned` if the trial is to stop."""
@@ -112,8 +129,7 @@ class Scores:
         if self._first_opening is None:
             self._first_opening = entry.opening
         self._summary |= entry.values
-        if entry.values:
-            self._client.log(entry.values, entry.step if entry.kind == "log" else None)
+        kept = []
         for series in self._series:
             name = series.metric.name
             if entry.kind != "log":
@@ -124,7 +140,13 @@ class Scores:
                 series.logged[entry.opening] = series.logged.pop(entry.opening, [])
                 series.logged[entry.opening].append(value)
                 reading = Reading(value, count, "wandb.log", position=entry.position)
-                self._report(name, reading)
+                kept.append((series, self._keep(series, [reading])))
+        if self.is_stopping:
+            return
+        if entry.values:
+            self._client.log(entry.values, entry.step if entry.kind == "log" else None)
+        for series, (reading,) in kept:
+            self._report(series, reading)
 
     def explain(self) -> str:
         """Which lines were read as which values."""
@@ -143,23 +165,40 @@ class Scores:
         pairs = zip(self._series, self._client.assignment.directions, strict=True)
         return [self._result(series, direction) for series, direction in pairs]
 
-    def _take_printed(self, series: _Series, readings: Sequence[Reading]) -> None:
-        # Many scripts print what they log, which must not count twice.
-        if self._uses_wandb or series.ignores_output or not readings:
+    def _take_printed(self, found: Sequence[Sequence[Reading]]) -> None:
+        """Take each metric's readings. All are kept first, as a stop may cut the sending short."""
+        if self._uses_wandb:  # Many scripts print what they log, which must not count twice.
             return
-        self._check_output(series)
-        for reading in () if series.ignores_output else readings:
-            step = self._report(series.metric.name, reading)
-            if step is not None:
-                series.stored.append(reading.value)
-                self._client.log({series.metric.name: reading.value}, step)
+        kept = []
+        for series, readings in zip(self._series, found, strict=True):
+            if not series.ignores_output:
+                kept.append((series, self._keep(series, readings)))
+                self._history.revise(series.index, series.reader.values)
+        for series, readings in () if self.is_stopping else kept:
+            if readings:
+                self._check_output(series)
+            for reading in () if series.ignores_output else readings:
+                if not self._report(series, reading):
+                    self._log(series, reading)
+
+    def _keep(self, series: _Series, readings: Sequence[Reading]) -> list[Reading]:
+        try:
+            return [self._history.add(series.index, reading) for reading in readings]
+        except CannotGoOn:
+            self._history.discard()
+            if self.is_stopping:
+                return []
+            raise
+
+    def _log(self, series: _Series, reading: Reading) -> None:
+        series.stored.append(reading.value)
+        self._client.log({series.metric.name: reading.value}, reading.step)
 
     def _check_output(self, series: _Series) -> None:
         """Stop the sweep if the result would come from printed values that are in doubt."""
         if not (doubt := series.reader.doubt(self._setting(series))):
             return
-        is_logged = self._client.assignment.attempt == 1 and self._given_to_log(series)
-        if not series.file and not is_logged:
+        if not series.file and not self._given_to_log(series):
             self._client.doubt(doubt)
         series.ignores_output = True
         text = f"{doubt}\n  The result is not read from these lines, and they no longer prune."
@@ -171,41 +210,67 @@ class Scores:
             [metric if each is series else each.metric for each in self._series], goal
         )
 
-    def _report(self, name: str, reading: Reading) -> int | None:
-        """Report the value, and ask the pruner. Returns the step if that could not be done.
+    def _report(self, series: _Series, reading: Reading) -> bool:
+        """Report the value, and ask the pruner. Returns whether that could be done.
 
         A step takes one report, and a trial with several objectives takes none.
         """
-        is_sole = len(self._series) == 1
-        reading = self._numbering.place(reading) if is_sole else reading
+        self._catch_up(series)
         self._n_read += 1
         is_early = self._n_read <= _SHOWN_READINGS
-        (self._first_read if is_early else self._last_read).append((name, reading))
-        if not is_sole or reading.step in self._reported:
-            return reading.step
+        (self._first_read if is_early else self._last_read).append((series.metric.name, reading))
+        if len(self._series) > 1 or reading.step in self._reported:
+            return False
         self._reported.add(reading.step)
         self._client.report(reading.value, reading.step)
-        now = time.monotonic()
-        step_time, self._last_report_time = now - self._last_report_time, now
-        if self.pause:
-            self.pause.note_further_step()
-        elif self._client.should_prune(alone=True):
-            if not self._client.assignment.pauses:
-                raise Pruned
-            self.pause = Pause(self._client.files, step_time)
-        return None
+        if self._client.should_prune(alone=True):
+            raise Pruned
+        return True
+
+    def _catch_up(self, series: _Series) -> None:
+        """Send what earlier attempts read but did not send, as when they were being stopped."""
+        if series.has_caught_up:
+            return
+        series.has_caught_up, is_behind = True, False
+        logged = {*map(repr, self._old_logged.get(series.metric.name, ()))}
+        for reading in self._history.earlier(series.index):
+            if len(self._series) == 1 and reading.step not in self._reported:
+                self._reported.add(reading.step)
+                # A report makes the stored ones of later steps stale, so those are sent again.
+                if is_behind := is_behind or reading.step not in self._old_reports:
+                    self._client.report(reading.value, reading.step)
+            elif repr(reading.value) not in logged:
+                self._log(series, reading)
+
+    def _require_final_step(self, last_step: int | None) -> None:
+        """A command that gave no new value may have finished before, or may have given up."""
+        is_final = last_step is not None and last_step == self._client.assignment.final_step
+        if self._history.has_files and not is_final:
+            raise CannotGoOn("the command ended with no new value, and may not have finished")
+
+    def _last_step(self, series: _Series) -> int | None:
+        steps = [reading.step for reading in self._history.earlier(series.index)]
+        return max(steps or self._old_reports, default=None)
+
+    def _from_file(self, series: _Series, file: Path) -> float:
+        if not (self._uses_wandb or series.ignores_output):
+            self._check_output(series)
+        if series.old_file == _state_of(file):
+            is_own = file.resolve().is_relative_to(self._client.files.resolve())
+            self._require_final_step(
+                self._last_step(series) if is_own and series.old_file else None
+            )
+            if series.old_file and not is_own:
+                raise MetricNotFound(
+                    f"the command did not write the metric file {file}, which is left from an"
+                    " earlier run"
+                )
+        return _read_file(file, series.metric.name)
 
     def _result(self, series: _Series, direction: str) -> float:
         metric = series.metric
         if series.file:
-            if not (self._uses_wandb or series.ignores_output):
-                self._check_output(series)
-            if series.old_file and series.old_file == _state_of(series.file):
-                raise MetricNotFound(
-                    f"the command did not write the metric file {series.file}, which is left from"
-                    " an earlier run"
-                )
-            return _from_file(series.file, metric.name)
+            return self._from_file(series, series.file)
         if series.summary is not None:
             return series.summary
         values = self._from_wandb(series) or self._from_output(series) or self._reports(series)
@@ -213,9 +278,6 @@ class Scores:
         is_running = series.is_aggregate and not metric.name.endswith(f".{direction[:3]}")
         if metric.reduce == "last" or is_running:
             return float(values[-1])
-        if self._reported:  # The best may lie before the checkpoint that the script went on from.
-            first = min(self._reported)
-            values = [*(value for step, value in self._earlier.items() if step < first), *values]
         best = min if direction == "minimize" else max
         return float(best(filter(math.isfinite, values), default=values[-1]))
 
@@ -231,7 +293,7 @@ class Scores:
                 f"\n    wandb.summary[{name!r}] = result"
             )
         if series.logged:
-            return list(series.logged.values())[-1]
+            return self._earlier(series) + list(series.logged.values())[-1]
         if len(series.in_other_runs) == 1 and self._first_opening is None:
             self._client.warn(
                 f"the script logs `{name}` in a W&B run with an id of its own; that run gives the"
@@ -240,6 +302,9 @@ class Scores:
             return next(iter(series.in_other_runs.values()))
         return []
 
+    def _earlier(self, series: _Series) -> list[float]:
+        return [reading.value for reading in self._history.earlier(series.index)]
+
     def _from_output(self, series: _Series) -> list[float]:
         """The printed values, or else those that the script gave to `trial.log`."""
         if series.in_other_runs:
@@ -247,23 +312,43 @@ class Scores:
         if not series.ignores_output:
             self._check_output(series)
         printed = [] if series.ignores_output else series.reader.values
-        if printed and (series.reader.has_assigned or self._client.assignment.attempt > 1):
-            return printed
-        return self._given_to_log(series) or printed
+        if not (printed and series.reader.has_assigned) and (logged := self._given_to_log(series)):
+            return self._given_to_log_earlier(series) + logged
+        return printed and self._earlier(series) + printed
 
     def _given_to_log(self, series: _Series) -> list[float]:
-        """The values that the script itself gave to `trial.log`."""
-        logged: list[float] = self._client.read("logged").get(series.metric.name, [])
-        is_from_script = Counter(map(repr, logged)) - Counter(map(repr, series.stored))
-        return [value for value in logged if repr(value) in is_from_script]
+        """The values that the script itself gave to `trial.log` in this attempt."""
+        name = series.metric.name
+        logged: list[float] = self._client.read("logged").get(name, [])
+        return _without(logged[len(self._old_logged.get(name, ())) :], series.stored)
+
+    def _given_to_log_earlier(self, series: _Series) -> list[float]:
+        name = series.metric.name
+        logged = self._old_logged.get(name, [])[self._history.n_logged.get(name, 0) :]
+        return _without(logged, self._earlier(series))
 
     def _reports(self, series: _Series | None) -> list[float]:
+        """The values when this attempt printed and logged none: its reports, or earlier values."""
         if series and series.in_other_runs:
             raise MetricNotFound(
                 f"the script logged {series.metric.name} only in other W&B runs than the sweep's"
                 " own; log the result in the run that has the sweep's run id"
             )
-        if reports := self._client.read("reports"):
+        reports, old = self._client.read("reports"), self._old_reports
+        # They are compared as text, because NaN equals nothing.
+        if repr(sorted(reports.items())) != repr(sorted(old.items())):
+            first = min(old, default=0)
+            if self._history.has_files and old and repr(reports.get(first)) != repr(old[first]):
+                raise CannotGoOn(COUNTS_AGAIN)
+        elif series and (earlier := self._earlier(series)):
+            self._require_final_step(self._last_step(series))
+            if self._last_step(series) == self._client.assignment.final_step:
+                self._catch_up(series)
+                return earlier
+            reports = {}  # They were read from an earlier attempt's output.
+        else:
+            self._require_final_step(max(reports, default=None))
+        if reports:
             return [reports[step] for step in sorted(reports)]
         if series is None:
             problem = "the command reported nothing, and no `metric` is set"
@@ -291,6 +376,11 @@ class Scores:
         return "it printed nothing"
 
 
+def _without(values: Sequence[float], others: Sequence[float]) -> list[float]:
+    left = Counter(map(repr, values)) - Counter(map(repr, others))
+    return [value for value in values if repr(value) in left]
+
+
 def _state_of(path: Path) -> tuple[int, ...] | None:
     """What changes when a file is written, even with the same content."""
     with contextlib.suppress(OSError):
@@ -299,7 +389,7 @@ def _state_of(path: Path) -> tuple[int, ...] | None:
     return None
 
 
-def _from_file(path: Path, name: str) -> float:
+def _read_file(path: Path, name: str) -> float:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:

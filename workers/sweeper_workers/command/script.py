@@ -178,7 +178,7 @@ class Execution:
         self.pid = child.pid
         self.status: int | None = None
         self._events: queue.Queue[bytes | int] = queue.Queue(_BACKLOG)
-        self._output_ended = self._is_terminated = False
+        self._output_ended = False
         forked = [] if child.popen else [child.pid]
         signals.relay_stack_requests(lambda number, _: processes.send_signal(forked, number))
         threading.Thread(target=self._copy_output, args=(reader, host.log), daemon=True).start()
@@ -196,18 +196,14 @@ class Execution:
                 return
             yield data
 
-    def terminate(self) -> None:
-        """Send SIGTERM, but only once, as a second one may cut the script's handler short."""
-        if self.status is None and not self._is_terminated:
-            self._is_terminated = True
-            processes.signal_group(self.pid, signal.SIGTERM)
+    def stop(self, grace: float) -> Iterator[bytes]:
+        """Send SIGTERM, and return what the command still prints.
 
-    def stop(self, grace: float) -> None:
-        """Whatever is left after the grace period is the supervisor's to kill."""
+        Whatever is left after the grace period is the supervisor's to kill.
+        """
         if self.status is None:
-            self.terminate()
-            for _ in self.follow(time.monotonic() + grace):
-                pass
+            processes.signal_group(self.pid, signal.SIGTERM)
+        return self.follow(time.monotonic() + grace)
 
     def _next(self, patience: float) -> bytes:
         try:

@@ -34,6 +34,8 @@ _OFFLINE = {
 
 ENVIRONMENT_MACRO = re.compile(r"\$\{envvar:([A-Z0-9_]+)\}")
 
+_COUNTER = re.compile(r"(.*/)?(epoch|(global_)?step|iter(ation)?)")
+
 _Config = Mapping[str, Any]
 
 
@@ -84,7 +86,7 @@ class Entry(BaseModel):
     """Whether the run is the sweep's, and not one that the script opened for a fold, say."""
     aggregates: dict[str, float] = {}
     """The summaries so far of the values in this entry, under names such as `loss.min`."""
-    position: str = ""
+    position: dict[str, float] = {}
     """The epoch or step that the script gave with the values."""
 
 
@@ -151,8 +153,9 @@ class WandbAgent:
         entry.is_own = True
         self._first_opening = self._first_opening or entry.opening
         entry.opening = entry.opening or self._first_opening
-        counters = {"epoch": entry.values.get("epoch"), "step": entry.step}
-        entry.position = " ".join(f"{name} {n}" for name, n in counters.items() if n is not None)
+        counters = {name: n for name, n in entry.values.items() if _COUNTER.fullmatch(name)}
+        counters |= {} if entry.step is None else {"step": entry.step}
+        entry.position = {name: n for name, n in counters.items() if math.isfinite(n)}
         self._step = max(self._step, entry.step or 0)
         entry.step = self._step if self._step <= MAX_STEP else None
         self._step += entry.commit

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -95,29 +95,6 @@ def send_signal(pids: Iterable[int], number: int | None) -> None:
 
 def signal_group(leader: int, number: int) -> None:
     send_signal([leader if WINDOWS else -leader], number)
-
-
-@contextlib.contextmanager
-def suspended(pid: int) -> Iterator[set[str]]:
-    """Hold a process and its descendants still. Gives the files that they have open to write."""
-    tree: list[psutil.Process] = []
-    with contextlib.suppress(psutil.Error):
-        root = psutil.Process(pid)
-        tree = [root, *root.children(recursive=True)]
-    try:
-        for process in tree:
-            with contextlib.suppress(psutil.Error):
-                process.suspend()
-        written: set[str] = set()
-        for process in tree:
-            with contextlib.suppress(psutil.Error):
-                # Only Linux says how a file was opened.
-                written.update(f.path for f in process.open_files() if not LINUX or f.mode != "r")
-        yield written
-    finally:
-        for process in tree:
-            with contextlib.suppress(psutil.Error):
-                process.resume()
 
 
 def kill_orphans(
