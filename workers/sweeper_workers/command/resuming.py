@@ -130,13 +130,21 @@ class History:
         index = next((index for index, each in counts.items() if each >= count), len(readings))
         if index < len(readings):
             return index, readings[index].step if reading.is_counted else reading.step
-        known = list(dict.fromkeys(known))
-        if _follows(known, count):
+        gap = _between(known[-1], count)
+        strides = [
+            _between(counts[one], counts[other], readings[other].step - readings[one].step)
+            if reading.is_counted
+            else _between(counts[one], counts[other])
+            for one, other in pairwise(counts)
+            if counts[one] != counts[other]
+        ]
+        # A single count is one stride from 0, or else is the first of a count by ones.
+        if _is_one_stride(gap, strides or [tuple(max(n, 1) for n in known[0])]):
             n_strides = 1
-        elif needs_all or (reading.is_counted and len(known) == 1 and self.has_files):
+        elif needs_all or (reading.is_counted and not strides and self.has_files):
             raise CannotGoOn(f"the command was stopped before it printed a value of {setting.name}")
         else:
-            n_strides = _strides_to(known, count)
+            n_strides = _strides_in(gap, strides)
         return index, readings[-1].step + n_strides if reading.is_counted else reading.step
 
     def _put(self, metric: int, index: int, reading: Reading) -> None:
@@ -157,10 +165,12 @@ class History:
             self._readings[line["metric"]][line["index"] :] = [reading]
 
 
-def _follows(known: Sequence[_Count], count: _Count) -> bool:
-    """Whether the count is no further from the last known one than those are from each other."""
-    strides = [_between(*pair) for pair in pairwise(known)] or [tuple(max(n, 1) for n in known[0])]
-    gap = _between(known[-1], count)
+def _between(one: _Count, other: _Count, n_steps: int = 1) -> _Count:
+    """How far each counter moves in a step."""
+    return tuple((new - old) / max(1, n_steps) for old, new in zip(one, other, strict=True))
+
+
+def _is_one_stride(gap: _Count, strides: Sequence[_Count]) -> bool:
     # Fractional epochs are rounded when they are printed, so their strides differ a little.
     return any(
         all(far <= usual or far < 1.5 * usual for far, usual in zip(gap, stride, strict=True))
@@ -168,17 +178,12 @@ def _follows(known: Sequence[_Count], count: _Count) -> bool:
     )
 
 
-def _strides_to(known: Sequence[_Count], count: _Count) -> int:
-    """How many readings lead from the last known count to this one, if a counter tells that."""
-    for *earlier, new in zip(*known, count, strict=True):
-        if len(earlier) > 1 and all(one < other for one, other in pairwise(earlier)):
-            stride = (earlier[-1] - earlier[0]) / (len(earlier) - 1)
-            return max(1, round((new - earlier[-1]) / stride))
+def _strides_in(gap: _Count, strides: Sequence[_Count]) -> int:
+    """How many strides make the gap, going by a counter that rises with every value."""
+    for far, *usual in zip(gap, *strides, strict=True):
+        if usual and min(usual) > 0:
+            return max(1, round(far / usual[-1]))
     return 1
-
-
-def _between(one: _Count, other: _Count) -> _Count:
-    return tuple(later - earlier for earlier, later in zip(one, other, strict=True))
 
 
 def holds_files(folder: Path) -> bool:
