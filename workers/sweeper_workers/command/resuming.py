@@ -139,7 +139,7 @@ class History:
             if counts[one] != counts[other]
         ]
         # A single count is one stride from 0, or else is the first of a count by ones.
-        if _is_one_stride(gap, strides or [tuple(max(n, 1) for n in known[0])]):
+        if _is_one_stride(gap, strides or [tuple(n or 1 for n in known[0])]):
             n_strides = 1
         elif needs_all or (reading.is_counted and not strides and self.has_files):
             raise CannotGoOn(f"the command was stopped before it printed a value of {setting.name}")
