@@ -23,6 +23,8 @@ class Trial:
         self.files, self.checkpoints = Path(folder, "files"), Path(folder, "checkpoints")
         self.files.mkdir()
         self.reports, self.logged, self.n_asked = {}, {}, 0
+        self.stored = {}
+        """Unlike `reports`, this holds stale steps too, as the storage does until a trial ends."""
         self.assignment = SimpleNamespace(
             attempt=0,
             checkpoints=str(self.checkpoints),
@@ -55,11 +57,11 @@ class Trial:
         shutil.rmtree(self.checkpoints, ignore_errors=True)
         shutil.rmtree(self.files)
         self.files.mkdir()
-        self.reports = {}
 
     def report(self, value, step):
         self.reports = {old: each for old, each in self.reports.items() if old < step}
-        self.reports[step] = value
+        self.reports[step] = self.stored[step] = value
+        self.log({"value": value})
 
     def log(self, values, step=None):
         for name, value in values.items():
@@ -67,7 +69,7 @@ class Trial:
 
     def read(self, what):
         logged = {name: list(values) for name, values in self.logged.items()}
-        return dict(self.reports) if what == "reports" else logged
+        return dict(self.stored) if what == "reports" else logged
 
     def should_prune(self, alone):
         self.n_asked += 1
@@ -147,7 +149,8 @@ def test_a_command_that_had_reached_the_final_step_needs_no_new_value(tmp_path):
 
 def test_no_value_after_a_start_in_an_empty_folder_is_an_error(tmp_path):
     trial = Trial(tmp_path, "loss")
-    trial.interrupt(epochs(3), saves=False)
+    trial.interrupt(epochs(3))
+    trial.start_over()
     with pytest.raises(MetricNotFound):
         trial.finish()
 
@@ -166,7 +169,8 @@ def test_a_metric_file_that_is_not_rewritten_counts_only_after_the_final_step(tm
 def test_a_script_that_reports_by_itself_must_go_further(tmp_path, reports, why):
     trial = Trial(tmp_path)
     trial.interrupt()
-    trial.reports = {0: 3, 1: 2}
+    trial.report(3, 0)
+    trial.report(2, 1)
     scores = trial.attempt()
     for step, value in reports.items():
         trial.report(value, step)
@@ -175,6 +179,17 @@ def test_a_script_that_reports_by_itself_must_go_further(tmp_path, reports, why)
             scores.results()
     else:
         assert scores.results() == [1]
+
+
+@pytest.mark.parametrize("values", [[3], [3, 2], [5]])
+def test_a_report_of_an_attempt_that_was_replaced_is_never_the_result(tmp_path, values):
+    trial = Trial(tmp_path)
+    for reports in ([3, 2], values):
+        trial.start_over()
+        scores = trial.attempt()
+        for step, value in enumerate(reports):
+            trial.report(value, step)
+    assert scores.results() == values[-1:]
 
 
 def test_what_a_script_gave_to_log_counts_until_it_starts_over(tmp_path):

@@ -22,6 +22,9 @@ from sweeper_workers.trial.client import Client
 
 _REMEMBERED_OUTPUT = 2**16
 _MAX_NAMES = 12
+_NO_NEW_VALUE = "the command ended with no new value, and may not have finished"
+_REPORTED = "value"
+"""The name under which reports appear among the logged values."""
 _SHOWN_READINGS = 15
 """`sweep try` shows this many of the first readings, and as many of the last."""
 
@@ -97,8 +100,8 @@ class Scores:
                 series.file = Path(fill(series.metric.file, placeholders))
                 series.old_file = _state_of(series.file)
         if self._client.assignment.attempt > 1:
-            self._old_reports = self._client.read("reports")
             self._old_logged = self._client.read("logged")
+            self._old_reports = self._current_reports(self._old_logged)
         history = self._history
         if history.has_files and not history.was_kept and (self._old_reports or self._old_logged):
             raise CannotGoOn("it is not known where its earlier attempts stopped")
@@ -237,29 +240,42 @@ class Scores:
             if len(self._series) == 1 and reading.step not in self._reported:
                 self._reported.add(reading.step)
                 # A report makes the stored ones of later steps stale, so those are sent again.
-                if is_behind := is_behind or reading.step not in self._old_reports:
+                is_behind |= repr(self._old_reports.get(reading.step)) != repr(reading.value)
+                if is_behind:
                     self._client.report(reading.value, reading.step)
             elif repr(reading.value) not in logged:
                 self._log(series, reading)
 
-    def _require_final_step(self, last_step: int | None) -> None:
-        """A command that gave no new value may have finished before, or may have given up."""
-        is_final = last_step is not None and last_step == self._client.assignment.final_step
-        if self._history.has_files and not is_final:
-            raise CannotGoOn("the command ended with no new value, and may not have finished")
+    def _current_reports(self, logged: Mapping[str, list[float]]) -> dict[int, float]:
+        """The stored reports, less those of a replaced attempt that got further than the latest."""
+        reports = dict(sorted(self._client.read("reports").items()))
+        if self._client.assignment.attempt > 1 and (values := logged.get(_REPORTED)):
+            # Values are compared as text, because NaN equals nothing.
+            steps = [step for step, value in reports.items() if repr(value) == repr(values[-1])]
+            return {
+                step: value for step, value in reports.items() if not steps or step <= steps[-1]
+            }
+        return reports
 
-    def _last_step(self, series: _Series) -> int | None:
-        steps = [reading.step for reading in self._history.earlier(series.index)]
-        return max(steps or self._old_reports, default=None)
+    def _has_finished_before(self, series: _Series | None) -> bool:
+        """For a command that gave no new value. Raises `CannotGoOn` short of the final step.
+
+        After a start in an empty folder the answer is False, since starting over would not help.
+        """
+        if not self._history.has_files:
+            return False
+        steps = [reading.step for reading in self._history.earlier(series.index)] if series else []
+        if max(steps or self._old_reports, default=-1) != self._client.assignment.final_step:
+            raise CannotGoOn(_NO_NEW_VALUE)
+        return True
 
     def _from_file(self, series: _Series, file: Path) -> float:
         if not (self._uses_wandb or series.ignores_output):
             self._check_output(series)
         if series.old_file == _state_of(file):
             is_own = file.resolve().is_relative_to(self._client.files.resolve())
-            self._require_final_step(
-                self._last_step(series) if is_own and series.old_file else None
-            )
+            if self._has_finished_before(series) and not (is_own and series.old_file):
+                raise CannotGoOn(_NO_NEW_VALUE)
             if series.old_file and not is_own:
                 raise MetricNotFound(
                     f"the command did not write the metric file {file}, which is left from an"
@@ -334,22 +350,17 @@ class Scores:
                 f"the script logged {series.metric.name} only in other W&B runs than the sweep's"
                 " own; log the result in the run that has the sweep's run id"
             )
-        reports, old = self._client.read("reports"), self._old_reports
-        # They are compared as text, because NaN equals nothing.
-        if repr(sorted(reports.items())) != repr(sorted(old.items())):
-            first = min(old, default=0)
+        logged, old = self._client.read("logged"), self._old_reports
+        if logged.get(_REPORTED, [])[len(self._old_logged.get(_REPORTED, ())) :]:
+            reports, first = self._current_reports(logged), min(old, default=0)
             if self._history.has_files and old and repr(reports.get(first)) != repr(old[first]):
                 raise CannotGoOn(COUNTS_AGAIN)
-        elif series and (earlier := self._earlier(series)):
-            self._require_final_step(self._last_step(series))
-            if self._last_step(series) == self._client.assignment.final_step:
+            if reports:
+                return list(reports.values())
+        elif self._has_finished_before(series):
+            if series:
                 self._catch_up(series)
-                return earlier
-            reports = {}  # They were read from an earlier attempt's output.
-        else:
-            self._require_final_step(max(reports, default=None))
-        if reports:
-            return [reports[step] for step in sorted(reports)]
+            return (self._earlier(series) if series else []) or list(old.values())
         if series is None:
             problem = "the command reported nothing, and no `metric` is set"
         elif self._uses_wandb:
