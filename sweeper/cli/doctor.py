@@ -10,6 +10,7 @@ import os
 import platform
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -31,7 +32,7 @@ from sweeper.running.sweep import Options, run_sweep
 from sweeper.study.manifest import Origin
 from sweeper.study.record import Outcome
 from sweeper.views import events
-from sweeper_workers.system import CAN_FORK, cgroups
+from sweeper_workers.system import CAN_FORK, LINUX, cgroups, cuda_checkpoint
 
 _PACKAGES = ("sweeper-hpo", "optuna", "torch")
 _LEAST_SHARED_MEMORY = 512 * 2**20
@@ -133,6 +134,8 @@ class SweepChecks:
     def checks(self, machine: dict[str, Any], gpus: Sequence[Gpu]) -> Iterator[Check]:
         yield from _check_machine(machine)
         idle = [gpu.id for gpu in gpus if not gpu.busy]
+        if idle:
+            yield check_pausing(idle[0])
         try:
             working = []
             if idle and not self._has_torch:
@@ -232,6 +235,28 @@ def _check_machine(machine: dict[str, Any]) -> Iterator[Check]:
             yield Check("GPUs", "skipped", "there is no NVIDIA driver")
         elif machine["mask"] is not None:
             yield Check("GPUs", "skipped", f"{MASK}={machine['mask']!r} shows none")
+
+
+def check_pausing(gpu: str) -> Check:
+    name = "a pause keeps a GPU trial"
+    why = "it needs Linux"
+    if LINUX:
+        try:
+            probe = subprocess.run(
+                cuda_checkpoint.command("probe"),
+                env=os.environ | {MASK: gpu},
+                capture_output=True,
+                text=True,
+                timeout=cuda_checkpoint.PROBE_TIME_LIMIT,
+            )
+        except subprocess.TimeoutExpired:
+            why = "the driver did not answer in time"
+        else:
+            if not probe.returncode:
+                return Check(name, "ok", "GPU memory went to the host, and came back the same")
+            why = probe.stdout.strip() or f"the probe ended with status {probe.returncode}"
+    fix = "save with `trial.checkpoint()`, or a trial that a `budget` pauses will start over"
+    return Check(name, "warning", f"not here: {why}", fix)
 
 
 def _check_fp16(name: str, trial: TrialSnapshot | None) -> Check:

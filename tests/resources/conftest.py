@@ -18,7 +18,7 @@ def driver(tmp_path_factory):
     source = Path(__file__).with_name("driver.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
     cuda = library.with_name("libcuda.so.1")
-    options = ["-shared", "-fPIC", f"-Wl,-soname,{cuda.name}"]
+    options = ["-shared", "-fPIC", "-pthread", f"-Wl,-soname,{cuda.name}"]
     subprocess.run(["cc", *options, "-o", cuda, source.with_name("cuda_driver.c")], check=True)
     return library
 
@@ -42,3 +42,31 @@ def machine(driver, tmp_path, monkeypatch):
         return path
 
     return install
+
+
+class Cuda:
+    """The folder in which the stand-in for libcuda keeps its device. cuda_driver.c describes it."""
+
+    def __init__(self, path):
+        self.path = path
+        (path / "dev").mkdir(parents=True)
+        for name in ("dev/nvidia0", "calls", "faults"):
+            (path / name).touch()
+
+    def set_fault(self, call, fault, first_use=1):
+        (self.path / "faults").write_text(f"{call} {fault} {first_use}\n")
+
+    def calls(self):
+        """For each process, in the order of their first calls, the calls that were made on it."""
+        found = {}
+        for call, pid in map(str.split, (self.path / "calls").read_text().splitlines()):
+            found.setdefault(int(pid), []).append(call)
+        return found
+
+
+@pytest.fixture
+def stand_in_cuda(machine, tmp_path, monkeypatch):
+    """One GPU, whose memory the processes that this one starts can use and checkpoint."""
+    machine("GPU-a")
+    monkeypatch.setenv("STAND_IN_CUDA", str(tmp_path / "cuda"))
+    return Cuda(tmp_path / "cuda")

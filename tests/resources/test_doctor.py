@@ -21,6 +21,7 @@ def test_the_doctor_names_a_gpu_that_torch_cannot_use_and_tries_the_rest_on_the_
     assert {name: check["status"] for name, check in checks.items()} == {
         "GPUs": "warning",
         "GPU-busy": "skipped",
+        "a pause keeps a GPU trial": "warning",
         "an fp16 step on GPU-idle": "failed",
         "a device-side assert, and all else on a GPU": "skipped",
         "start method": "ok",
