@@ -239,22 +239,17 @@ def _check_machine(machine: dict[str, Any]) -> Iterator[Check]:
 
 def check_pausing(gpu: str) -> Check:
     name = "a pause keeps a GPU trial"
-    why = "it needs Linux"
+    why: str | None = "it needs Linux"
     if LINUX:
+        command, limit = cuda_checkpoint.command("probe"), cuda_checkpoint.time_limit()
+        env = os.environ | {MASK: gpu}
         try:
-            probe = subprocess.run(
-                cuda_checkpoint.command("probe"),
-                env=os.environ | {MASK: gpu},
-                capture_output=True,
-                text=True,
-                timeout=cuda_checkpoint.PROBE_TIME_LIMIT,
-            )
+            probe = subprocess.run(command, env=env, capture_output=True, text=True, timeout=limit)
+            why = cuda_checkpoint.why_failed(probe.returncode, probe.stdout or probe.stderr)
         except subprocess.TimeoutExpired:
-            why = "the driver did not answer in time"
-        else:
-            if not probe.returncode:
-                return Check(name, "ok", "GPU memory went to the host, and came back the same")
-            why = probe.stdout.strip() or f"the probe ended with status {probe.returncode}"
+            why = cuda_checkpoint.why_failed(None, "")
+    if not why:
+        return Check(name, "ok", "GPU memory went to the host, and came back the same")
     fix = "save with `trial.checkpoint()`, or a trial that a `budget` pauses will start over"
     return Check(name, "warning", f"not here: {why}", fix)
 

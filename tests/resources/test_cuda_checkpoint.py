@@ -28,7 +28,7 @@ def test_the_doctor_says_that_a_pause_keeps_a_gpu_trial(project, stand_in_cuda):
 )
 def test_the_doctor_says_why_it_does_not(project, stand_in_cuda, monkeypatch, call, fault, why):
     if fault == "hang":
-        monkeypatch.setattr(cuda_checkpoint, "PROBE_TIME_LIMIT", 0.5)
+        monkeypatch.setenv(cuda_checkpoint.TIME_LIMIT_VARIABLE, "1")
     stand_in_cuda.set_fault(call, fault)
     check = check_pausing("GPU-a")
     assert (check.status, check.detail) == ("warning", f"not here: {why}")

@@ -30,7 +30,7 @@ from sweeper_workers.protocol.orders import (
     WorkerSetup,
 )
 from sweeper_workers.protocol.wire import Channel, decode
-from sweeper_workers.supervisor.freezing import Freezer
+from sweeper_workers.supervisor.freezing import Freezer, FreezingFailed
 from sweeper_workers.supervisor.limits import USAGE_INTERVAL, LimitWatch, must_leave_container
 from sweeper_workers.system import cgroups, files, memory, processes, signals
 
@@ -76,7 +76,7 @@ class ProcessTree:
         self._launcher = launcher
         self._members = members
         self._output = LogFile(order.log)
-        self.freezer = Freezer(members, self._measure_frozen, launcher.send)
+        self.freezer = Freezer(self._job, order.env, members, self._measure_frozen, launcher.send)
         self._waits: socket.socket | None = None
         self._exited: list[Rank] = []
         self._reason: StopReason | None = None
@@ -109,7 +109,7 @@ class ProcessTree:
     def patience(self, now: float) -> float | None:
         """How long the supervisor may sleep if nothing happens."""
         if self._is_frozen:
-            return None
+            return max(0.0, call.deadline - now) if (call := self.freezer.call) else None
         if not self.ranks or self._clearing or signals.CHILD is None:
             return _RETRY_INTERVAL
         kill_at = self._kill_at if self._kill_at > now else now + _RETRY_INTERVAL
@@ -144,7 +144,7 @@ class ProcessTree:
             self._kill_at = min(self._kill_at, now + max(self._job.limits.grace, _SHORT_GRACE))
 
     def stop(self, reason: StopReason, now: float, *, kill: bool = False) -> None:
-        if kill:
+        if self.freezer.cancel() or kill:
             self._kill_at = now
         if self.is_stopping:
             return
@@ -172,12 +172,20 @@ class ProcessTree:
             # Only the ranks get SIGTERM, so their `finally` blocks still find their workers alive.
             self._terminate_at = math.inf
             self._signal_ranks(signal.SIGTERM)
+        if now < self._kill_at and not self._clearing:
+            try:
+                self.freezer.advance(now)
+            except FreezingFailed as why:
+                self._output.note(f"the trial's GPU memory could not be moved: {why}")
+                self.stop("freezing", now, kill=True)
         if now >= self._kill_at:
             processes.send_signal(self._members(), signals.KILL)
         return None
 
     def close(self) -> None:
         self._output.close()
+        if self.freezer.call:
+            self.freezer.call.end()
         if self._waits:
             self._waits.close()
         for rank in self.ranks:
@@ -300,6 +308,10 @@ class LogFile:
             with contextlib.suppress(OSError):
                 self._cut_middle(status.st_size)
         return seen != self._seen
+
+    def note(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self._descriptor, f"\n[sweeper: {text}]\n".encode())
 
     def excerpt(self, clues: Sequence[str]) -> str:
         """The attempt's output; if it is long, its end and the surroundings of the clues."""

@@ -46,7 +46,7 @@ class Supervisor:
         descriptors = attempt.descriptors() if attempt else []
         timeout = attempt.patience(time.monotonic()) if attempt else None
         self._wakeup.wait([self._launcher.fileno(), *descriptors], timeout)
-        processes.reap(rank.process for rank in (*self._ranks(), *self._spares))
+        self._reap()
         if attempt:
             attempt.listen(time.monotonic())
         self._handle_orders()
@@ -84,8 +84,10 @@ class Supervisor:
             self._attempt = None
             self._launcher.send(ended)
 
-    def _ranks(self) -> list[Rank]:
-        return self._attempt.ranks if self._attempt else []
+    def _reap(self) -> None:
+        attempt = self._attempt
+        started = (*attempt.ranks, attempt.freezer.call) if attempt else ()
+        processes.reap(each.process for each in (*started, *self._spares) if each)
 
     def _members(self) -> set[int]:
         return self._descendants.find(but=[spare.process.pid for spare in self._spares])
@@ -121,7 +123,7 @@ class Supervisor:
     def _end_everything(self) -> None:
         while self._descendants.kill():
             self._wakeup.wait([], _KILL_INTERVAL)
-            processes.reap(rank.process for rank in (*self._ranks(), *self._spares))
+            self._reap()
         if self._attempt:
             with contextlib.suppress(OSError):
                 self._attempt.close()

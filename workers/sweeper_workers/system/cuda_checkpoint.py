@@ -18,7 +18,7 @@ Action = Literal["suspend", "resume", "probe", "hold"]
 
 DECLINED = 3
 """The exit status when nothing was changed, and a later try may succeed."""
-PROBE_TIME_LIMIT = 60.0
+TIME_LIMIT_VARIABLE = "SWEEPER_GPU_MOVE_TIMEOUT"
 
 _LOCK_TIMEOUT_MS = 10_000
 _PATTERN_SIZE = 2**20
@@ -26,8 +26,22 @@ _CUDA_ERROR_OUT_OF_MEMORY = 2
 _PR_SET_PDEATHSIG = 1
 
 
-def command(action: Action, *pids: int) -> list[str]:
-    return [sys.executable, "-I", "-S", __file__, action, *map(str, pids)]
+def command(action: Action, pid: int = 0) -> list[str]:
+    return [sys.executable, "-I", "-S", __file__, action, str(pid)]
+
+
+def time_limit() -> float:
+    """In seconds, for one run of the program."""
+    text = os.environ.get(TIME_LIMIT_VARIABLE, "")
+    return float(text) if text.isdecimal() else 120.0
+
+
+def why_failed(status: int | None, output: str) -> str | None:
+    """None if the program has succeeded. It has no `status` if it ran out of time."""
+    if status is None:
+        return "the driver did not answer in time"
+    last_line = output.strip().rpartition("\n")[2]
+    return last_line or f"a call to the driver ended with status {status}" if status else None
 
 
 class _Failure(Exception):
@@ -124,14 +138,14 @@ def _hold() -> None:
         raise _Failure("the GPU's memory came back changed")
 
 
-def _main(action: str, *pids: str) -> int:
+def _main(action: str, pid: str) -> int:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
     try:
         match action:
             case "suspend":
-                _suspend(int(pids[0]))
+                _suspend(int(pid))
             case "resume":
-                _resume(int(pids[0]))
+                _resume(int(pid))
             case "probe":
                 _probe()
             case "hold":

@@ -62,6 +62,12 @@ def given_back(pid: int) -> int:
     return 0
 
 
+def forget_peak(pid: int) -> None:
+    """Have Linux take the process's present resident memory as its peak."""
+    with contextlib.suppress(OSError):
+        Path(f"/proc/{pid}/clear_refs").write_text("5")
+
+
 def free_and_total(environ: Mapping[str, str]) -> tuple[int, int]:
     """Of the machine, the container or the Slurm job, whichever has least left."""
     machine = psutil.virtual_memory()
