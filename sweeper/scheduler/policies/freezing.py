@@ -62,7 +62,8 @@ class FreezingChecks(p.Policy):
             return None
         id, place = attempt.trial.id, attempt.launched.allocation
         if isinstance(end.how, Ended) and end.how.stop == "freezing":
-            return p.Rerun(_anew(record), "it could not be thawed; starting over", is_free=True)
+            why = "it could not be thawed; starting over"  # The script is under no suspicion.
+            return p.Rerun(record.but(starts_over=True), why, is_free=True)
         if self._was_crowded_out(attempt, verdict) and id not in self._crowded_out:
             self._crowded_out.add(id)
             self._orders += (p.Release(a) for a in sweep.paused.values() if a.is_beside(place))
