@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from sweeper.cli.doctor import check_pausing
 from sweeper.resources.gpus import find_gpus
 
 pytestmark = [
@@ -159,6 +160,56 @@ def test_small_trials_come_to_share_a_gpu_and_a_large_one_still_gets_all_of_it(p
     assert outcomes(trials) == ["complete"] * 6
     assert trials[3]["attempts"] == 2
     assert "trying 2 trials a GPU" in project.last.stdout + project.last.stderr
+
+
+def test_the_driver_passes_the_probe_for_pauses():
+    check = check_pausing(find_gpus("auto", os.environ)[0].id)
+    assert check.status == "ok", check.detail
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_pause_frees_the_gpu_and_changes_no_value(project, workers):
+    source = """
+        import optuna, torch
+
+        def objective(trial, workers):
+            # A frozen trial must have given up what it held.
+            free, total = torch.cuda.mem_get_info()
+            assert total - free < 3 * 2**30
+            held = torch.ones(3 * 2**30, dtype=torch.uint8, device="cuda")
+            torch.manual_seed(0)
+            model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(8, 1)).cuda()
+            optimizer = torch.optim.Adam(model.parameters())
+            rows = torch.utils.data.DataLoader(
+                torch.randn(64, 8), 8, num_workers=workers, persistent_workers=bool(workers)
+            )
+            for step in range(1, 9):
+                for batch in rows:
+                    optimizer.zero_grad()
+                    (loss := model(batch.cuda()).square().mean()).backward()
+                    optimizer.step()
+                with open("steps", "a") as file:
+                    print(trial.number, step, file=file)
+                trial.report(trial.params["x"] + 1 / step, step)
+                if trial.should_prune():
+                    raise optuna.TrialPruned
+            return loss.item() * held[-1].item()
+    """
+    trials = project.run(
+        source,
+        objective_args={"workers": workers},
+        gpus=[find_gpus("auto", os.environ)[0].id],
+        space={"x": {"low": 0.0, "high": 1.0}},
+        enqueue=[{"x": 0.3}, {"x": 0.4}, {"x": 0.9}],
+        n_trials=3,
+        budget="3x",
+        max_step=8,
+    )
+    # The first trial runs straight through, and the second waits for the third.
+    assert outcomes(trials)[:2] == ["complete"] * 2 and "failed" not in outcomes(trials)
+    assert trials[0]["values"] == trials[1]["values"]
+    steps = (project.path / "steps").read_text().splitlines()
+    assert len(steps) == len(set(steps)) and steps.index("2 1") < steps.index("1 8")
 
 
 def test_the_doctor_finds_every_promise_kept(project):
