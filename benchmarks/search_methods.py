@@ -13,6 +13,7 @@ from optuna.trial import TrialState
 
 from sweeper.config.loading import settings_from
 from sweeper.scheduler import messages as m
+from sweeper.scheduler.core import RECEIPT, SchedulerSettings
 from sweeper.scheduler.costs import Costs
 from sweeper.scheduler.ledger import Ledger
 from sweeper.scheduler.policies.budgeted import BudgetedSearch
@@ -20,7 +21,7 @@ from sweeper.scheduler.policies.enqueued import ListedTrials
 from sweeper.scheduler.policies.limits import SearchLimits
 from sweeper.scheduler.policies.pruning import Pruning
 from sweeper.scheduler.policies.sampling import SampledTrials
-from sweeper.scheduler.scheduler import RECEIPT, Scheduler, SchedulerSettings
+from sweeper.scheduler.scheduler import Scheduler
 from sweeper.scheduler.specs import SEARCH, TrialSpec
 from sweeper.search.sampler import CurveSampler
 from sweeper.search.warm_start import first_to_try

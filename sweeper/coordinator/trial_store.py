@@ -35,8 +35,8 @@ from sweeper.errors import ConfigError
 from sweeper.objective.globals import CarriedGlobals
 from sweeper.resources.oom_history import OomHistory
 from sweeper.scheduler import messages as m
+from sweeper.scheduler.core import RECEIPT
 from sweeper.scheduler.ledger import Ledger
-from sweeper.scheduler.scheduler import RECEIPT
 from sweeper.scheduler.specs import SEARCH, TrialId, TrialSpec
 from sweeper.storage import amending, internals, storages
 from sweeper.storage.pruning_mirror import PruningMirror
@@ -241,9 +241,7 @@ class TrialStore:
             seed_parameters=tuple(seeds),
             study_name=self.study.study_name,
             directions=self.began.directions,
-            pauses=bool(settings.budget) and record.may_pause,
             confirms=settings.confirm is not None,
-            starts_over=task.before.starts_over,
             final_step=task.final_step,
             step_limit=storages.step_limit(self.study),
             carried=self.hooks.carried.read() if self.hooks.carried else {},

@@ -25,12 +25,13 @@ from sweeper.objective.source import Source
 from sweeper.running.program import Program
 from sweeper.scheduler.checks.edits import EditedCode
 from sweeper.scheduler.checks.shared_files import SharedFiles
+from sweeper.scheduler.core import SchedulerSettings
 from sweeper.scheduler.policies.freezing import FreezingChecks
 from sweeper.scheduler.policies.gpu_sharing import GpuSharing
 from sweeper.scheduler.policies.gpus import GpuChoice
 from sweeper.scheduler.policies.retries import Retries
 from sweeper.scheduler.policy import Policy
-from sweeper.scheduler.scheduler import Scheduler, SchedulerSettings
+from sweeper.scheduler.scheduler import Scheduler
 from sweeper.storage import internals
 from sweeper.study.layout import shown, write_atomically
 from sweeper.views.events import View
@@ -114,7 +115,7 @@ class Run:
         may_freeze = not any(store.hooks.carried for store in self.tasks.stores.values())
         freezing = FreezingChecks(study.trials, settings.max_step, may_freeze=may_freeze)
         retries = Retries(settings.retries, settings.command is not None)
-        self.scheduler.policies = [self.gpus, freezing, retries, *checks, *policies]
+        self.scheduler.policies += [self.gpus, freezing, retries, *checks, *policies]
         identity, scratch = f"{opened.cwd} {program.identity}", str(opened.folder.scratch)
         context = LaunchContext(identity, version, scratch)
         with ExitStack() as stack:

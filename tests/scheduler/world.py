@@ -12,6 +12,7 @@ from sweeper.access.snapshot import count_spent
 from sweeper.config.loading import settings_from
 from sweeper.launchers.base import Crowded
 from sweeper.scheduler import messages as m
+from sweeper.scheduler.core import DISMISSAL, RECEIPT, SchedulerSettings
 from sweeper.scheduler.costs import Costs
 from sweeper.scheduler.ledger import Ledger
 from sweeper.scheduler.policies.budgeted import BudgetedSearch
@@ -20,7 +21,7 @@ from sweeper.scheduler.policies.limits import SearchLimits
 from sweeper.scheduler.policies.pruning import Pruning
 from sweeper.scheduler.policies.retries import Retries
 from sweeper.scheduler.policies.sampling import SampledTrials
-from sweeper.scheduler.scheduler import DISMISSAL, RECEIPT, Scheduler, SchedulerSettings
+from sweeper.scheduler.scheduler import Scheduler
 from sweeper.scheduler.specs import SEARCH, TrialSpec
 from sweeper.study.record import Outcome
 from sweeper.views.events import Notice

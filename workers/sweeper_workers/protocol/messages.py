@@ -231,8 +231,6 @@ class Assignment(Reply):
     directions: tuple[Literal["minimize", "maximize"], ...]
     step_limit: int = MAX_STEP
     """The largest step that the storage can hold."""
-    pauses: bool = False
-    starts_over: bool = False
     final_step: int | None = None
     """The step at which every training ends, if that is known."""
     confirms: bool = False
