@@ -19,9 +19,15 @@ class Costs:
 
     ledger: Ledger
     unit: Literal["trainings", "seconds"]
-    given_max_step: int | None
+    setting_of_max_step: int | None
     elapsed: float = 0.0
     """The seconds for which the search has run, over all runs."""
+
+    @property
+    def given_max_step(self) -> int | None:
+        """It says nothing if trials give one value, at their end, which is then step 0."""
+        reports_once = self.ledger.complete and not self.ledger.furthest
+        return None if reports_once else self.setting_of_max_step
 
     @property
     def max_step(self) -> int | None:

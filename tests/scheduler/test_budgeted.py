@@ -359,6 +359,13 @@ def test_an_objective_that_never_reports_gets_whole_trainings():
     assert list(sweep.warnings) == ["no_reports"]
 
 
+@pytest.mark.parametrize("slots", [1, 4])
+@pytest.mark.parametrize("told", [16, False])
+def test_a_metric_that_comes_only_at_the_end_costs_a_whole_training(slots, told):
+    sweep = Sweep(Objective(length=1, first=0), 10, slots=slots, told=told).run()
+    assert list(sweep.states.values()) == ["complete"] * 10
+
+
 @pytest.mark.parametrize(
     ("told", "warning"), [(16, "max_step_passed"), (100, "max_step_not_reached")]
 )

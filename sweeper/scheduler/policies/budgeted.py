@@ -256,6 +256,8 @@ class BudgetedSearch(p.Policy):
         before = self._ledger.running[number].reports_before
         if not training.may_pause or len(training.steps) == before:
             return False
+        if not self._ledger.furthest:
+            return False  # Its one value may be its result.
         if costs.max_step is None:
             if number == min(self._ledger.running):
                 return False  # It finds out how long a training is.
