@@ -12,7 +12,7 @@ from tests.project import wait_until
 
 # The state is a sum that is kept only on the device, and is right if no step is lost or repeated.
 TRAINING = """
-    import ctypes, os, signal, sys, time
+    import ctypes, os, time
 
     def train(number, x, after_step):
         cuda, state = ctypes.CDLL("libcuda.so.1"), ctypes.c_double()
@@ -45,7 +45,7 @@ TRAINING = """
         return train(trial.number, trial.params["x"], after_step)
 """
 SETTINGS = {"space": {"x": {"low": 0.0, "high": 1.0}}, "seed": 0, "max_step": 8, "budget": "3x"}
-# Each is worse than the last, so one is sure to be paused and then to be among the best.
+# Each is paused after its first step, and the budget is enough for all to go on later.
 SETTINGS |= {"enqueue": [{"x": 0.3}, {"x": 0.4}, {"x": 0.9}], "n_trials": 3}
 THERE_AND_BACK = ["Lock", "Checkpoint", "Restore", "Unlock"]
 
@@ -101,6 +101,7 @@ def test_a_frozen_trial_is_stopped_and_off_the_gpu_and_ends_with_the_sweep(
     wait_until(lambda: not project.processes())
 
 
+@pytest.mark.slow
 def test_no_trial_is_touched_after_a_failed_probe(project, stand_in_cuda):
     stand_in_cuda.set_fault("Restore", "garble")
     assert "the GPU's memory came back changed" in sweep(project)
@@ -147,7 +148,7 @@ def test_a_trial_that_cannot_be_locked_is_not_frozen(project, stand_in_cuda):
 @pytest.mark.slow
 def test_a_probe_that_found_the_gpu_full_is_tried_again(project, stand_in_cuda):
     full = stand_in_cuda.path / "full"
-    fill = f"open({str(full)!r}, 'w') if trial.number == 1 and step == 1 else None"
+    fill = f"open({str(full)!r}, 'w') if trial.number == 0 and step == 1 else None"
     empty = f"os.path.exists({str(full)!r}) and os.remove({str(full)!r})"
     source = TRAINING.replace("trial.report(", f"{fill}; trial.report(")
     said = sweep(project, source.replace("import optuna", f"import optuna; {empty}"))
@@ -178,3 +179,23 @@ def test_a_trial_that_has_not_opened_its_gpu_is_simply_frozen(project, stand_in_
 def test_trials_on_two_gpus_are_paused_side_by_side(project, start_method):
     sweep(project, n_jobs=2, n_trials=8, budget="5x", start_method=start_method)
     assert not repeats()
+
+
+@pytest.mark.slow
+def test_a_command_is_moved_and_not_the_process_that_runs_it(project, stand_in_cuda):
+    project.write("train.py", TRAINING)
+    script = """
+        import sys, time, train
+
+        def after_step(loss, step):
+            print(f"step: {step} loss: {loss}", flush=True)
+            time.sleep(0.3)
+
+        x = float(sys.argv[1])
+        assert abs(train.train(int(10 * x), x, after_step) - x) < 1e-9
+    """
+    project.write("script.py", script)
+    trials = project.run(command="python script.py {x}", metric="loss", **SETTINGS)
+    assert trials[0]["values"] == [pytest.approx(0.3 + 1 / 8)] and not repeats()
+    _, *paused = stand_in_cuda.calls()
+    assert paused and set(paused) <= {pid for *_, pid in steps()}

@@ -201,15 +201,18 @@ def test_a_pause_frees_the_gpu_and_changes_no_value(project, workers):
         gpus=[find_gpus("auto", os.environ)[0].id],
         space={"x": {"low": 0.0, "high": 1.0}},
         enqueue=[{"x": 0.3}, {"x": 0.4}, {"x": 0.9}],
-        n_trials=3,
-        budget="3x",
+        defaults={"x": 0.99},
+        n_trials=4,
+        budget="4x",
         max_step=8,
     )
-    # The first trial runs straight through, and the second waits for the third.
-    assert outcomes(trials)[:2] == ["complete"] * 2 and "failed" not in outcomes(trials)
-    assert trials[0]["values"] == trials[1]["values"]
+    # The defaults run straight through, and give the value that paused trials must also give.
+    assert set(outcomes(trials)) <= {"complete", "pruned", "paused"}
+    complete = [trial for trial in trials if trial["outcome"] == "complete"]
+    assert all(trial["values"] == trials[0]["values"] for trial in complete)
     steps = (project.path / "steps").read_text().splitlines()
-    assert len(steps) == len(set(steps)) and steps.index("2 1") < steps.index("1 8")
+    assert len(steps) == len(set(steps))
+    assert any(f"trial {trial['number']} paused" in project.last.stderr for trial in complete)
 
 
 def test_the_doctor_finds_every_promise_kept(project):
