@@ -179,7 +179,7 @@ class LocalLauncher:
             if (booking := supervisor.booking) and booking.order.token == order.token:
                 match order:
                     case Freeze():
-                        self._freeze(supervisor, booking)
+                        self._freeze(supervisor, booking, order.gpu_memory)
                     case Thaw():
                         booking.is_frozen, self._must_ask_nvml = False, True
                         booking.has_slot |= order.takes_slot
@@ -258,9 +258,9 @@ class LocalLauncher:
             self._events.append(Ended(token=order.token, stop="order"))
             self._dismiss(supervisor)
 
-    def _freeze(self, supervisor: _Supervisor, booking: _Booking) -> None:
+    def _freeze(self, supervisor: _Supervisor, booking: _Booking, reported: int) -> None:
         token, place = booking.order.token, booking.allocation
-        moved = booking.peak_gpu_memory or place.allowance
+        moved = max(booking.peak_gpu_memory, reported) or place.allowance
         if place.gpus and moved and moved > self._spare(*memory.free_and_total(self._environ)):
             self._events.append(
                 NotFrozen(token=token, why="its GPU memory does not fit the host's")

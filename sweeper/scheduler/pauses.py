@@ -31,7 +31,7 @@ class Pauses:
         attempt.move(AttemptPhase.FROZEN)
         attempt.held = [request]
         self._sweep.paused[attempt.token] = self._sweep.attempts.pop(attempt.token)
-        self._core.do(Freeze(token=attempt.token))
+        self._core.do(Freeze(token=attempt.token, gpu_memory=attempt.peak_gpu_memory))
         ledger, number = self._sweep.ledgers[attempt.study], trial.id.number
         ledger.ended(
             number, Outcome.PAUSED, self._core.age_of(attempt), is_feasible=trial.is_feasible

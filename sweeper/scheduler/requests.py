@@ -66,6 +66,7 @@ class Requests:
                 self._core.do(m.Respond(request, RECEIPT))
                 self._core.do(m.SaveMeasurement(attempt.token, attempt.study, assignment, message))
                 attempt.peak_memory = max(attempt.peak_memory, message.host_memory or 0)
+                attempt.peak_gpu_memory = max(attempt.peak_gpu_memory, message.peak_gpu_memory or 0)
                 if isinstance(message, wire.Report):
                     ledger, seconds = self._sweep.ledgers[attempt.study], self._core.age_of(attempt)
                     ledger.reported(trial.id.number, message.step, message.value, seconds)

@@ -159,6 +159,7 @@ class Attempt:
     released: float | None = None
     has_left_slot: bool = False
     peak_memory: int = 0
+    peak_gpu_memory: int = 0
     forced: Verdict | Cut | None = None
     """An ending that stands in place of whatever it returns."""
     exited: Exited | None = None

@@ -111,6 +111,8 @@ class Freeze(Message):
     """Suspend the attempt's whole process tree. The answer is `NowFrozen` or `NotFrozen`."""
 
     token: str
+    gpu_memory: int = 0
+    """The most that it has reported to hold, which the host must have room for."""
     on_gpu: bool = False
     """Set by the launcher: the attempt has GPUs, which it must leave to others."""
 
