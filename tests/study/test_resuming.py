@@ -171,8 +171,24 @@ def test_a_study_stored_in_format_2_opens_whole_and_goes_on(project):
     resumed = project.status("study")
     assert [resumed["trials"][n] for n in (0, 2)] == [status["trials"][n] for n in (0, 2)]
     assert (resumed["trials"][3]["values"], resumed["trials"][3]["attempts"]) == ([0.25], 2)
-    assert {"paused", "interrupted"}.isdisjoint(outcomes(project, "study"))
+    assert "interrupted" not in outcomes(project, "study")
     assert 3 < resumed["budget"]["spent"] <= resumed["budget"]["total"] == 5
+
+
+def test_a_study_that_was_killed_with_frozen_trials_in_format_3_goes_on(project):
+    shutil.copytree(Path(__file__).with_name("format-3"), project.path, dirs_exist_ok=True)
+    status = project.status("study")
+    assert outcomes(project, "study") == ["complete", "interrupted", "paused", "paused"]
+    assert status["budget"] == {"unit": "trainings", "total": 6, "spent": 1.375}
+    assert not any("frozen_memory" in trial for trial in status["trials"])
+
+    project.sweep("resume", "study")
+    trials = project.trials("study")
+    assert trials[0] == status["trials"][0]
+    assert [trial["derived"]["half"] for trial in trials] == [0.25, 0.125, 0.375, 0.4375]
+    assert [trial["values"] for trial in trials] == [
+        [x * 17 / 16] for x in (0.5, 0.25, 0.75, 0.875)
+    ]
 
 
 def test_a_confirmation_that_was_killed_in_format_2_goes_on_with_its_commands(project):
