@@ -406,7 +406,7 @@ def test_factors_and_durations_are_read_whole(written, value):
 @pytest.mark.parametrize(
     ("output", "values"),
     [
-        ("9/9 [====] - ETA: 3s - loss: 0.9\r9/9 [====] - 1s - loss: 0.5 - val_loss: 0.7\n", [0.5]),
+        ("9/9 [====] - ETA: 3s - loss: 0.9\r9/9 [====] - 1s - loss: 0.5 - val_acc: 0.7\n", [0.5]),
         (
             "Mon Apr 30 - INFO - Epoch(train) [1][50/99] lr: 1e-3 memory: 9 loss: 0.5\n"
             "Tue May 01 - INFO - Epoch(train) [2][50/99] lr: 1e-3 loss: 0.4 top1: 3\n",
@@ -486,3 +486,49 @@ def test_a_name_without_a_readable_value_gets_a_pattern_that_works(output, value
     reader, found = read(output)
     assert not found
     assert follow_advice(reader.misreadings.advice(setting), output) == [values]
+
+
+TRAINER = """
+prediction_loss_only=False,
+{'loss': '1.134', 'grad_norm': '1.404', 'learning_rate': '0.04606', 'epoch': '0.625'}
+{'eval_loss': '1.326', 'eval_accuracy': '0.268', 'eval_runtime': '0.9859', 'epoch': '1'}
+{'loss': '1.225', 'grad_norm': '1.66', 'learning_rate': '0.03425', 'epoch': '1.25'}
+{'train_runtime': '31.03', 'train_loss': '1.155', 'epoch': '3'}
+"""
+
+
+@pytest.mark.parametrize(
+    ("output", "name", "choices"),
+    [
+        (MNIST, "Loss", [[0.04, 0.03], [2.3]]),
+        (TRAINER, "loss", [[1.326], [1.134, 1.225]]),
+        ("Epoch 0: 100%|##| 2/2 [00:01<00:00, loss=0.5, val_loss=0.7]\n", "loss", [[0.7], [0.5]]),
+        ("9/9 - 1s - acc: 0.5 - val_acc: 0.7\n", "acc", [[0.7], [0.5]]),
+        ("loss 1\nLoss/test 2\n", "loss", [[2], [1]]),
+        ("Loss: 1\nValidation:\n  loss: 2\n", "Loss", [[2], [1]]),
+        ("epoch loss val_loss\n1 0.5 0.7\n2 0.4 0.6\n", "loss", [[0.7, 0.6], [0.5, 0.4]]),
+    ],
+    ids=lambda case: case[:20] if isinstance(case, str) else "",
+)
+def test_a_training_value_beside_a_held_out_one_is_a_doubt_that_offers_both(output, name, choices):
+    assert "of the training data" in (doubt := doubt_for(output, name))
+    assert follow_advice(doubt, output) == choices
+
+
+@pytest.mark.parametrize(
+    ("output", "name"),
+    [
+        (MNIST, "loss"),
+        (TRAINER, "train_loss"),
+        (TRAINER + "test_loss = 2", "eval_loss"),
+        ("valid loss 1\ntest_loss 2\n", "loss"),
+        ("Namespace(val_loss=0.0)\nloss 1 train_loss 2 val_loss_scale 3\n", "loss"),
+    ],
+)
+def test_a_value_that_is_held_out_or_was_named_as_training_is_no_doubt(output, name):
+    assert readings(output, name=name) and not doubt_for(output, name)
+
+
+def test_a_study_may_tune_both_the_training_value_and_the_held_out_one():
+    reader = MetricReader(Metric(name="loss"), tuned=["loss", "val_loss"])
+    assert reader.read("loss=1 val_loss=2\n") and not reader.doubt(setting)

@@ -65,7 +65,7 @@ def test_each_way_that_a_script_can_end_has_its_outcome(project, start_method):
         import os, signal, subprocess, sys
 
         case = sys.argv[1]
-        print("val_loss=7 acc: 0.5")
+        print("aux_loss=7 acc: 0.5")
         if case not in ("silent", "nan"):
             print("loss=1\\nloss=2", end="", file=sys.stderr, flush=True)
         if case == "nan":
@@ -91,12 +91,12 @@ def test_each_way_that_a_script_can_end_has_its_outcome(project, start_method):
     trials = grid(project, script, {"case": list(expected)}, start_method=start_method)
     assert outcomes(trials) == expected
     assert "never printed loss=NUMBER" in trials["silent"]["reason"]
-    assert "val_loss, acc" in trials["silent"]["reason"]
+    assert "aux_loss, acc" in trials["silent"]["reason"]
     assert "bad shape" in trials["raises"]["reason"]
     assert "train.py:10" in trials["raises"]["reason"]
     assert "no data" in trials["exits"]["reason"]
     assert "SIGSEGV" in trials["segfault"]["reason"]
-    assert project.log(trials["plain"]["number"]).count("val_loss=7") == 1
+    assert project.log(trials["plain"]["number"]).count("aux_loss=7") == 1
 
 
 @pytest.mark.parametrize("command", ["python train.py {case}", slow("sh train.sh {case}")])

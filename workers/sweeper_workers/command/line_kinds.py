@@ -22,7 +22,7 @@ _HAS_VALUE = re.compile(r"""['"]?[\s=:]+['"]?(?:[-+]?\.?\d|nan\b|inf\b)""")
 QUALIFIER = re.compile(r"(?<![\w./=-])(?<![\d=] )(?!(?i:ep|e|it|rank)\d)([^\W\d][\w@-]*) $")
 _PART = re.compile(r"\b(fold|class|seed|task|top)[\s:=#_]*(\d+)")
 _SPLIT = re.compile(rf"(?<![\w./-])(?:{SPLITS})(?![\w/-]|\.\w)")
-_SPLIT_IN_NAME = re.compile(rf"(?<![a-z])(?:{SPLITS})(?![a-z])")
+SPLIT_IN_NAME = re.compile(rf"(?<![a-z])(?:{SPLITS})(?![a-z])")
 _SPLIT_AFTER = re.compile(
     rf"""^%?\s*(?:[(\[]|on (?:the )?)({SPLITS})\b(?!\s*\w*[\s:=]+\d)"""
     rf"""|[=:]\s*['"]?({SPLITS})\b(?!\s*['"]?[=:\w])"""
@@ -38,7 +38,7 @@ def _words(text: str) -> frozenset[str]:
 
 _REMARKS = _words("new improved improvement save saved saving checkpoint model to with")
 """These mark a line of the series, or begin a remark about its latest value."""
-_PREAMBLE = _words(
+PREAMBLE = _words(
     "args arguments config configuration hparams hyperparameters namespace options settings"
     " baseline before best initial loaded resumed resuming target"
 )
@@ -117,7 +117,7 @@ def _split(name: str, before: str, after: str, heading: str) -> str:
         return ""
     split = "train" if "train" in said[0] else "test" if said[0][0] in "th" else "val"
     # A name such as `val_loss` has its split, unless the script reuses it for the test set.
-    is_named = _SPLIT_IN_NAME.search(name) and (split != "test" or "test" in name)
+    is_named = SPLIT_IN_NAME.search(name) and (split != "test" or "test" in name)
     return "" if is_named else split
 
 
@@ -167,7 +167,7 @@ class LineKinds:
     def add(self, match: Match) -> list[Match]:
         """Returns the matches that count from now on."""
         context = Context.of(match, self._metric.name)
-        if context.split and not match.batch and not context.labels & _PREAMBLE:
+        if context.split and not match.batch and not context.labels & PREAMBLE:
             self._splits.setdefault(context.split, match)
         if self._metric.pattern:
             self.values.append(match.value)
@@ -177,9 +177,9 @@ class LineKinds:
         counted = []
         held, self._held = self._held, None
         if held and held[0].line != match.line:
-            shared = held[1].labels & context.labels & _PREAMBLE
+            shared = held[1].labels & context.labels & PREAMBLE
             counted = self._place(*held) if shared or context.follows(held[1]) else []
-        if not self.values and context.labels & _PREAMBLE:
+        if not self.values and context.labels & PREAMBLE:
             self._held = match, context
             return []
         return counted + self._place(match, context)
@@ -211,10 +211,15 @@ class LineKinds:
                 return [last.match, self._best]
         return []
 
+    def of_training(self) -> Match | None:
+        """The latest value, unless its line says that it is of a validation or test split."""
+        last = self._last
+        return last.match if last and last.context.split in ("", "train") else None
+
     def _sums_up(self, last: Context, kinds: list[_Kind]) -> bool:
         if len(kinds) != 2 or kinds[0].context.split != kinds[1].context.split:
             return False
-        is_final = "final" in last.words or bool(_SPLIT_IN_NAME.search(self._metric.name.lower()))
+        is_final = "final" in last.words or bool(SPLIT_IN_NAME.search(self._metric.name.lower()))
         return not last.is_second and (not last.labels or (is_final and not last.is_qualified))
 
     def _place(self, match: Match, context: Context) -> list[Match]:

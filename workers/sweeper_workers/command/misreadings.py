@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from sweeper_workers.command.line_kinds import QUALIFIER, Context
 from sweeper_workers.command.scanning import (
@@ -155,6 +155,21 @@ class Misreadings:
                 text += [f"    to read {match.value:g}, write", f"      {setting(metric)}"]
         fix = "  For any other value, such as a mean, have the script print it under its own name."
         return "\n".join([*text, fix])
+
+    def training_value(self, match: Match, held_out: Mapping[str, Match], setting: Setting) -> str:
+        text = [
+            f"`{self._name}` seems to be of the training data, and a held-out value is printed:"
+        ]
+        for name, other in held_out.items():
+            line = setting(self._metric.model_copy(update={"name": name}))
+            text.append(f"  {excerpt(other.line, other.name_at)}")
+            text += [f"    to tune {other.value:g}, write", f"      {line}"]
+        text.append(f"  {excerpt(match.line, match.name_at)}")
+        if metric := self._reading_only(match, list(held_out.values())):
+            text += [f"    to tune {match.value:g} all the same, write", f"      {setting(metric)}"]
+        else:
+            text.append(f"    to tune {match.value:g} all the same, give `metric` a `pattern`")
+        return "\n".join(text)
 
     def _reading_only(self, match: Match, rivals: Sequence[Match]) -> Metric | None:
         """The metric with a name or a pattern that reads this kind of line, and no other."""

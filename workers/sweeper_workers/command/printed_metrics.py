@@ -6,7 +6,7 @@ There is no I/O here.
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from sweeper_workers.command.line_kinds import Context, LineKinds
@@ -22,6 +22,7 @@ from sweeper_workers.command.scanning import (
     loop_of,
     parse_number,
 )
+from sweeper_workers.command.similar_names import HeldOutValues
 from sweeper_workers.protocol.job import Metric
 
 _MAX_LINE = 2**16
@@ -73,7 +74,9 @@ class MetricReader:
     progress bar counts as it stands when its line or its step ends. `LineKinds` has the last word.
     """
 
-    def __init__(self, metric: Metric, *, is_resumed: bool = False) -> None:
+    def __init__(
+        self, metric: Metric, *, is_resumed: bool = False, tuned: Collection[str] = ()
+    ) -> None:
         self.has_assigned = False
         """Whether a value was printed with `=` or `:`, or found by the user's pattern."""
         self.misreadings = Misreadings(metric)
@@ -81,6 +84,7 @@ class MetricReader:
         self._is_resumed = is_resumed
         self._kinds = LineKinds(metric, is_resumed=is_resumed)
         self._scanner = Scanner(metric)
+        self._held_out = HeldOutValues(metric, tuned)
         self._step_pattern = metric.step and re.compile(
             rf"{NAME_START}(?i:{re.escape(metric.step)})(?:\(\w+\))?"
             rf"(?:{ASSIGNED}|\s*[|│]\s*|\s+(?:\[ *)?)({NUMBER})"
@@ -107,6 +111,8 @@ class MetricReader:
         """Why the values may not be those that the user means, if they may not."""
         if rivals := self._kinds.rivals(at_end=self._has_ended):
             return self.misreadings.several_kinds(rivals, setting)
+        if self._held_out.found and (match := self._kinds.of_training()):
+            return self.misreadings.training_value(match, self._held_out.found, setting)
         if text := self.misreadings.partly_read(setting):
             return text
         if self._has_ended and self._step_pattern and self._step is None and len(self.values) > 1:
@@ -114,6 +120,7 @@ class MetricReader:
         return None
 
     def read(self, piece: str) -> list[Reading]:
+        self._held_out.note(piece, self._scanner.heading)
         matches = self._scanner.scan(piece)
         readings = self._follow_step(piece)
         self._follow_counters(piece, has_value=bool(matches))

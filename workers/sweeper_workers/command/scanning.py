@@ -64,7 +64,7 @@ class Match:
 class Scanner:
     """Finds the metric's values in a line. It remembers headings for the lines below them."""
 
-    def __init__(self, metric: Metric) -> None:
+    def __init__(self, metric: Metric, heading: str = "") -> None:
         self.step_in_row = math.nan
         """The last line's cell under the metric's `step`, if that line was a table's row."""
         self._metric = metric
@@ -77,17 +77,17 @@ class Scanner:
         self._first_label: str | None = None
         self._since_table = 0
         self._step_header: list[str] = []
-        self._heading = ""
+        self.heading = heading
 
     def scan(self, line: str) -> list[Match]:
         self._follow_step_column(line)
         matches = self._find(line)
-        if self._heading:
-            matches = [replace(match, heading=self._heading) for match in matches]
+        if self.heading:
+            matches = [replace(match, heading=self.heading) for match in matches]
         if not matches and _HEADING.fullmatch(line.strip()):
-            self._heading = line.strip()
+            self.heading = line.strip()
         elif re.match(r"[^\s|│┃].*\w", line):  # A heading holds for a block that is indented.
-            self._heading = ""
+            self.heading = ""
         return matches
 
     def _follow_step_column(self, line: str) -> None:
@@ -119,7 +119,7 @@ class Scanner:
 
     def _by_pattern(self, line: str) -> Iterator[Match]:
         # A pattern with a line break in it reads the heading too.
-        above = f"{self._heading}\n" if "\\n" in self._value.pattern else ""
+        above = f"{self.heading}\n" if "\\n" in self._value.pattern else ""
         for found in self._value.finditer(above + line):
             start, end = (at - len(above) for at in found.span(1))
             if start >= 0 and (value := captured_number(found)) is not None:

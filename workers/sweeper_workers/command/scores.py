@@ -69,7 +69,10 @@ class Scores:
         self._tail = b""
         self._reported: set[int] = set()
         is_rerun = bool(metrics) and client.assignment.attempt > 1
-        self._series = [_Series(m, MetricReader(m, is_resumed=is_rerun)) for m in metrics]
+        tuned = [metric.name for metric in metrics]
+        self._series = [
+            _Series(m, MetricReader(m, is_resumed=is_rerun, tuned=tuned)) for m in metrics
+        ]
         self._earlier: dict[int, float] = client.read("reports") if is_rerun else {}
         self._numbering = StepNumbering(client, self._earlier)
         self._is_wandb_file = self._uses_wandb = False
