@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     import optuna
+
+Guess = Literal["same_runs", "shared_files"]
+"""The doubts that a correct sweep may raise too, and that `ignore_doubts` can overrule."""
 
 
 class SweeperError(Exception):
@@ -32,11 +35,13 @@ class Doubt(ConfigError):
         *,
         spares_running: bool = False,
         is_of_direction: bool = False,
+        guess: Guess | None = None,
     ) -> None:
         super().__init__(message)
         self.trials = frozenset(trials)
         self.spares_running = spares_running
         self.is_of_direction = is_of_direction
+        self.guess = guess
 
     @property
     def headline(self) -> str:

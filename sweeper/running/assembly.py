@@ -122,6 +122,10 @@ class Run:
     def withdraw_doubted(self, doubt: Doubt) -> str:
         """Take back the values that the doubt concerns. Returns what to tell the user."""
         told, kept = str(doubt), False
+        if doubt.guess:
+            ignored = (*self.opened.settings.ignore_doubts, doubt.guess)
+            line = self.program.origin.with_list("ignore_doubts", ignored)
+            told += f"\nIf you have checked that the sweep is right as it is, set\n  {line}"
         for name, store in self.tasks.stores.items():
             numbers = {number for study, number in doubt.trials if study == name}
             kept |= not store.withdraw(numbers, doubt.headline)

@@ -88,7 +88,7 @@ def make_search(
         limits,
         DirectionCheck(settings, study.trials, spelling=origin.setting("direction"), prunes=prunes),
         UnreadParameters(settings),
-        SameRuns(study.trials, budget.has_spare if budget else None),
+        SameRuns(settings, study.trials, budget.has_spare if budget else None),
         AddedTrials(settings, opened.manifest.steering.added),
         ListedTrials(repeats_of_failed(settings, study) if retry_failed else ()),
         Defaults(settings, study),

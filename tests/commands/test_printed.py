@@ -532,3 +532,10 @@ def test_a_value_that_is_held_out_or_was_named_as_training_is_no_doubt(output, n
 def test_a_study_may_tune_both_the_training_value_and_the_held_out_one():
     reader = MetricReader(Metric(name="loss"), tuned=["loss", "val_loss"])
     assert reader.read("loss=1 val_loss=2\n") and not reader.doubt(setting)
+
+
+def test_a_reading_has_the_other_numbers_of_its_line_but_for_times_and_sizes():
+    line = (
+        "INFO 2025-05-01 10:00:00 epoch 3 kl 0.25 loss: 2 val/acc=0.5 in 1.25s, at 9.5 it/s, x 3 GB"
+    )
+    assert read(line)[1][0].beside == {"epoch": 3, "kl": 0.25, "val/acc": 0.5}

@@ -40,6 +40,8 @@ class SharedFiles(p.Policy):
         """Files that the trial which wrote them has read too, as it would read a download."""
 
     def hear(self, news: p.News, sweep: p.Sweep) -> Iterator[m.Failed]:
+        if "shared_files" in self._settings.ignore_doubts:
+            return
         match news:
             case p.Asked(attempt, FilesUsed(reads=reads)) if attempt.trial:
                 for read in reads:
@@ -80,4 +82,4 @@ class SharedFiles(p.Policy):
         else:
             how = f'`trial.dir`:\n  trial.dir / "{Path(path).name}"'
         fix = f"So trials feed on each other. Give each a folder of its own, through {how}"
-        return Doubt(f"{seen}\n{fix}", trials)
+        return Doubt(f"{seen}\n{fix}", trials, guess="shared_files")

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from sweeper.access.snapshot import TrialSnapshot
@@ -14,7 +17,7 @@ from sweeper.scheduler import policy as p
 from sweeper.scheduler.specs import SEARCH, TrialId
 from sweeper.scheduler.states import Attempt
 from sweeper.study.record import Outcome, spelled
-from sweeper_workers.protocol.messages import Read, Report, Suggest
+from sweeper_workers.protocol.messages import Log, PrintedBeside, Read, Report, Suggest
 
 _TRIALS_UNREAD = 3
 """An objective may read its parameters in some trials only, so one is not enough to tell."""
@@ -22,6 +25,12 @@ _SAME_RUNS = 5
 _MOVING_CURVE = 3
 """The different values that a curve needs, if equal curves are to be more than a plateau."""
 _MOST_RUN_THROUGH = 3
+_NOT_OF_THE_TRAINING = re.compile(
+    r"(?i)time|elapsed|duration|speed|throughput|latency|mem|flops|/s(ec)?$|(?<![a-z])"
+    r"(t|dt|s|ms|secs?|seconds|took|eta|wall|per|[a-z]ps|mfu|data|[cg]pu|ram|seed|trial|run|pid)"
+    r"(?![a-z])"
+)
+"""Numbers that differ between two runs of the very same training."""
 
 
 class UnreadParameters(p.Policy):
@@ -72,16 +81,24 @@ class SameRuns(p.Policy):
 
     Equal results alone are no sign of that, since a metric may have a plateau. Nor are equal
     beginnings, since a parameter may act late. A budget would finish a second trial only at its
-    very end, so while all curves are alike, the furthest trial is not paused.
+    very end, so while all curves are alike, the furthest trial is not paused. Any other
+    number of the training that differs, such as a loss beside an accuracy, clears the doubt.
     """
 
     def __init__(
-        self, trials: Sequence[TrialSnapshot], has_spare_budget: Callable[[], bool] | None = None
+        self,
+        settings: Settings,
+        trials: Sequence[TrialSnapshot],
+        has_spare_budget: Callable[[], bool] | None = None,
     ) -> None:
         self._has_spare_budget = has_spare_budget
-        self._is_possible = True
+        self._is_possible = "same_runs" not in settings.ignore_doubts
         self._curve: dict[int, float] = {}
+        self._first: TrialSnapshot | None = None
         self._complete: list[TrialSnapshot] = []
+        """Those of this run, since the other numbers of earlier trials are not known."""
+        self._others: dict[TrialId, dict[str, set[float]]] = defaultdict(lambda: defaultdict(set))
+        self._first_others: dict[str, set[float]] = {}
         for trial in trials:
             if trial.folder and trial.outcome.is_counted:
                 self._compare(trial)
@@ -102,10 +119,18 @@ class SameRuns(p.Policy):
         match news:
             case p.Asked(attempt, Report(step=step, value=value)) if attempt.study == SEARCH:
                 self._is_possible = self._curve.setdefault(step, value) == value
+            case p.Asked(attempt, Log(metrics=numbers) | PrintedBeside(numbers=numbers)):
+                for name, value in numbers.items():
+                    if attempt.trial and math.isfinite(value):
+                        self._others[attempt.trial.id][name].add(value)
         if not (isinstance(news, m.TrialStored) and news.id.study == SEARCH):
             return
         if news.trial.outcome.is_counted:
             self._compare(news.trial)
+        numbers_by_name = self._others.pop(news.id, {})
+        if news.trial.values:
+            self._complete.append(news.trial)
+            self._compare_others(numbers_by_name, news.trial)
         if self._is_possible and len(self._complete) > 1 and self._has_varied():
             # Under a budget few trials complete, and the others are compared as far as they got.
             ledger = sweep.ledgers[SEARCH]
@@ -115,16 +140,25 @@ class SameRuns(p.Policy):
             moves = len(set(self._curve.values())) >= _MOVING_CURVE
             if self._is_possible and moves and len(curves) >= _SAME_RUNS:
                 ids = [TrialId(SEARCH, each.number) for each in others if each.steps]
-                yield m.Failed(Doubt(self._explain(len(curves)), ids))
+                yield m.Failed(Doubt(self._explain(len(curves)), ids, guess="same_runs"))
 
     def _compare(self, trial: TrialSnapshot) -> None:
         self._is_possible = self._is_possible and self._follows(trial.reports)
         if self._is_possible:
             self._curve |= trial.reports
-            self._complete += [trial] * bool(trial.values)
-            first = self._complete[0] if self._complete else trial
+            self._first = self._first or (trial if trial.values else None)
+            first = self._first or trial
             is_like_first = (trial.values, trial.last_step) == (first.values, first.last_step)
             self._is_possible = not trial.values or (is_like_first and len(self._curve) > 1)
+
+    def _compare_others(self, numbers: Mapping[str, set[float]], trial: TrialSnapshot) -> None:
+        """A script may print a parameter that it does not use, so an echo is no evidence."""
+        params = {**trial.params, **trial.record.derived_values}
+        given = [value for value in params.values() if isinstance(value, int | float)]
+        for name, values in numbers.items():
+            is_echo = name in params or any(all(_shows(v, each) for v in values) for each in given)
+            if not (is_echo or _NOT_OF_THE_TRAINING.search(name)):
+                self._is_possible &= self._first_others.setdefault(name, values) == values
 
     def _follows(self, reports: Mapping[int, float]) -> bool:
         return all(self._curve.get(step, value) == value for step, value in reports.items())
@@ -146,3 +180,8 @@ class SameRuns(p.Policy):
             f"{shown}The script does not use its parameters. Check that their names and flags are"
             " those that it reads, and that it does not overwrite them."
         )
+
+
+def _shows(printed: float, value: float) -> bool:
+    """Whether the printed number is the value, to the digits that were printed."""
+    return any(round(value, digits) == printed for digits in range(17)) or printed == value

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from sweeper_workers.command.line_kinds import Context, LineKinds
 from sweeper_workers.command.misreadings import Misreadings, Setting
@@ -15,6 +15,7 @@ from sweeper_workers.command.scanning import (
     ASSIGNED,
     COUNTER,
     NAME_START,
+    NEARBY,
     NUMBER,
     Match,
     Scanner,
@@ -32,6 +33,10 @@ _UP = "\v"
 """Stands for a move of the cursor to an earlier line."""
 
 _ANY_NAME = re.compile(rf"{NAME_START}([A-Za-z_][\w./-]{{0,60}}){ASSIGNED}{NUMBER}")
+_PLAIN_NUMBER = re.compile(
+    rf"{NAME_START}([A-Za-z_][\w./@-]{{0,60}})(?:{ASSIGNED}| +)({NUMBER})"
+    r"(?![\w:]|[.,-]\d| ?(?:[mµ]?s|sec\w*|min\w*|[KMG]i?B|[A-Za-z]*/\w+)\b(?!\s*[=:]| \d))"
+)
 _BAR_CLOCK = re.compile(r"\[\d+:\d\d")
 _BAR_EPOCH = re.compile(r"\s*Epoch (\d+):")
 _NAME_AND_VALUE_ROW = re.compile(r"\s*(?:[|│][^|│]*){2}[|│]\s*")
@@ -48,6 +53,8 @@ class Reading:
     """Whether the step is the number of earlier readings, as no `step` was printed."""
     position: str = ""
     """The counters that the script printed with the value, such as "epoch 3 step 120"."""
+    beside: dict[str, float] = field(default_factory=dict)
+    """The named numbers in its line that have no unit, and so are no time or size."""
 
 
 class Lines:
@@ -236,9 +243,18 @@ class MetricReader:
             self.has_assigned |= match.is_assigned
             step = self._n_readings if match.step is None else match.step
             line = excerpt(match.line, match.number[0])
-            readings.append(Reading(match.value, step, line, match.step is None, match.position))
+            beside = _numbers_beside(match)
+            readings.append(
+                Reading(match.value, step, line, match.step is None, match.position, beside)
+            )
             self._n_readings += 1
         return readings
+
+
+def _numbers_beside(match: Match) -> dict[str, float]:
+    start = max(0, match.name_at - NEARBY)
+    found = _PLAIN_NUMBER.finditer(match.line, start, match.name_at + NEARBY)
+    return {each[1]: parse_number(each[2]) for each in found if each.start(2) != match.number[0]}
 
 
 def names_with_numbers(output: str) -> list[str]:

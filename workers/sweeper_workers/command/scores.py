@@ -18,6 +18,7 @@ from sweeper_workers.command.printed_metrics import Lines, MetricReader, Reading
 from sweeper_workers.command.resuming import Pause, StepNumbering
 from sweeper_workers.command.wandb_agent import Entry
 from sweeper_workers.protocol.job import Metric
+from sweeper_workers.protocol.messages import PrintedBeside
 from sweeper_workers.trial import plain
 from sweeper_workers.trial.client import Client
 
@@ -184,6 +185,8 @@ class Scores:
         self._n_read += 1
         is_early = self._n_read <= _SHOWN_READINGS
         (self._first_read if is_early else self._last_read).append((name, reading))
+        if reading.beside:
+            self._client.connection.tell(PrintedBeside(numbers=reading.beside))
         if not is_sole or reading.step in self._reported:
             return reading.step
         self._reported.add(reading.step)

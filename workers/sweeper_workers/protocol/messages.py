@@ -129,6 +129,12 @@ class NameMetric(Remark):
     name: str
 
 
+class PrintedBeside(Remark):
+    """The other numbers in a line from which a command's metric was read, by their names."""
+
+    numbers: dict[str, float]
+
+
 class FileRead(Message):
     """A file outside the study that the trial has read, and that may hold a model's state."""
 
