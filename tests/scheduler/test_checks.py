@@ -298,6 +298,40 @@ def test_a_file_that_carries_nothing_from_trial_to_trial_stops_nothing(sweeps, o
     assert outcomes(sweeps.run(objective, space=X, n_trials=4)) == ["complete"] * 4
 
 
+def sharing(path, *, written_at, steps, reads_back):
+    """Trial 0 writes the file in its second `written_at`, and all later trials read it."""
+    began = time.time()
+
+    def objective(trial):
+        yield 10
+        value = yield from trial.train([falling(trial.params["x"], n + 1) for n in range(steps)])
+        read = wire.FileRead(
+            path=path, written=began + written_at, is_inherited=trial.number > 0, is_replaced=False
+        )
+        trial.ask(wire.FilesUsed(reads=(read,) if trial.number or reads_back else ()))
+        return value
+
+    return objective
+
+
+@pytest.mark.parametrize(("steps", "reads_back"), [(1, True), (3, False)])
+def test_weights_that_the_first_trial_downloads_stop_nothing_even_after_a_resume(
+    sweeps, steps, reads_back
+):
+    objective = sharing("resnet_checkpoint.pth", written_at=9, steps=steps, reads_back=reads_back)
+    sweeps.run(objective, space=X, n_trials=2)
+    assert outcomes(sweeps.run(objective, space=X, n_trials=4)) == ["complete"] * 4
+
+
+@pytest.mark.parametrize(
+    ("path", "written_at", "steps", "reads_back"),
+    [("checkpoint.pt", 40, 30, True), ("checkpoint.pt", 9, 1, False), ("best.pt", 9, 3, True)],
+)
+def test_what_the_first_trial_trained_is_no_download(sweeps, path, written_at, steps, reads_back):
+    objective = sharing(path, written_at=written_at, steps=steps, reads_back=reads_back)
+    assert "an earlier trial wrote" in sweeps.doubt(objective, space=X, n_trials=3)
+
+
 def test_an_edit_between_two_runs_is_warned_of_once(sweeps):
     sweeps.run(lambda trial: 1.0, n_trials=2)
     assert not sweeps.notices

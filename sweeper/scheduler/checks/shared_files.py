@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
+import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from sweeper.access.snapshot import TrialSnapshot
@@ -13,14 +16,28 @@ from sweeper.scheduler import messages as m
 from sweeper.scheduler import policy as p
 from sweeper.scheduler.specs import TrialId
 from sweeper.scheduler.states import Attempt
-from sweeper_workers.protocol.messages import FileRead, FilesUsed
+from sweeper_workers.protocol.messages import FileRead, FilesUsed, Report
 
-_CHECKPOINT = re.compile(
-    r"(?i)(^|/)checkpoint-\d+/[^/]*$|(?<![a-z])(last|latest|resume|best|ckpt|checkpoint"
-    r"|(epoch|step|iter)[=_-]?\d+|\d+_steps)(?![a-z])[^/]*$"
+_OF_A_TRAINING = re.compile(
+    r"(?i)(^|/)checkpoint-\d+/[^/]*$|(?<![a-z])(last|latest|resume|best"
+    r"|(epoch|step|iter|ckpt|checkpoint)[=_-]?\d+|\d+_steps)(?![a-z])[^/]*$"
 )
 """What training writes as it goes. A download, such as checkpoints/resnet.pth, does not match."""
+_CHECKPOINT = re.compile(r"(?i)(?<![a-z])(ckpt|checkpoint)(?![a-z])[^/]*$")
+"""A training may have written such a file, but pretrained weights have these names too."""
 _MODEL = re.compile(r"(?i)(model|weights|policy|agent)[^/]*$|\.zip$")
+_CLOCK_TICK = 0.02
+"""The clock that dates files lags by up to this many seconds."""
+
+
+@dataclass
+class _SetUp:
+    """The time before a trial's first report, in seconds since 1970."""
+
+    start: float
+    end: float = math.inf
+    precedes_training: bool = False
+    """Further reports have followed, so the first was not the trial's result."""
 
 
 class SharedFiles(p.Policy):
@@ -38,11 +55,30 @@ class SharedFiles(p.Policy):
         """The trials that have read a model that an earlier trial may have trained."""
         self._downloads: set[str] = set()
         """Files that the trial which wrote them has read too, as it would read a download."""
+        self._clock_offset = began - time.monotonic()
+        self._set_ups: dict[str | int, _SetUp] = {}
+        """By an attempt's token, or by the number of an earlier run's trial."""
+        last_complete = max((trial.number for trial in own if trial.values), default=0)
+        for t in own:
+            if t.started and t.record.history:
+                start = t.started.timestamp()
+                # A later trial that completed has found nothing wrong with this one's files.
+                is_clear = len(t.reports) > 1 or t.number < last_complete
+                end = start + (t.record.history[0].first_report or t.record.history[0].seconds)
+                self._set_ups[t.number] = _SetUp(start, end, is_clear)
 
     def hear(self, news: p.News, sweep: p.Sweep) -> Iterator[m.Failed]:
         if "shared_files" in self._settings.ignore_doubts:
             return
+        now = sweep.now + self._clock_offset
         match news:
+            case m.Assigned(token):
+                self._set_ups[token] = _SetUp(now)
+            case p.Asked(attempt, Report()) if set_up := self._set_ups.get(attempt.token):
+                set_up.precedes_training = set_up.end < math.inf
+                set_up.end = min(set_up.end, now)
+            case m.Exited(how) if set_up := self._set_ups.get(how.token):
+                set_up.end = min(set_up.end, now)
             case p.Asked(attempt, FilesUsed(reads=reads)) if attempt.trial:
                 for read in reads:
                     yield from map(m.Failed, self._check(read, attempt, sweep.now))
@@ -60,9 +96,13 @@ class SharedFiles(p.Policy):
         if read.is_inherited and read.is_replaced:
             seen = f"{id} read {path}, which was there before it, and then wrote it anew"
             yield self._doubt(seen, path, [id])
-        elif _CHECKPOINT.search(path):
+        elif _OF_A_TRAINING.search(path) or (
+            _CHECKPOINT.search(path) and not self._is_download(read)
+        ):
             other, ended = self._readers.get(path, (id, now))
             self._readers[path] = id, now
+            if not read.is_inherited:
+                self._downloads.add(path)
             if is_of_a_trial:
                 yield self._doubt(f"{id} read {path}, which an earlier trial wrote", path, [id])
             elif not read.is_inherited and other != id and ended > attempt.started:
@@ -70,8 +110,21 @@ class SharedFiles(p.Policy):
                 yield self._doubt(seen, path, [other, id])
         elif not read.is_inherited:
             self._downloads.add(path)
+        elif is_of_a_trial and _CHECKPOINT.search(path):
+            # Once results have differed, equal ones are a tie, and no sign of a skipped training.
+            if len(self._results) == 1:
+                self._models[id] = path
         elif is_of_a_trial and _MODEL.search(path) and path not in self._downloads:
             self._models[id] = path
+
+    def _is_download(self, read: FileRead) -> bool:
+        """It is from before a trial's first report, and that trial read it or went on to train."""
+        was_read_back = read.is_inherited and read.path in self._downloads
+        return any(
+            each.start <= read.written + _CLOCK_TICK and read.written <= each.end
+            for each in self._set_ups.values()
+            if each.precedes_training or was_read_back
+        )
 
     def _doubt(self, seen: str, path: str, trials: list[TrialId]) -> Doubt:
         settings = self._settings
