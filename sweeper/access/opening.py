@@ -167,11 +167,13 @@ def open_study(
 def _settle_direction(
     study: optuna.Study, settings: Settings, last: Manifest, warnings: list[str]
 ) -> Settings:
-    """A stored study keeps its direction, unless it has stopped to ask for one."""
+    """A stored study keeps its direction, unless it has asked for one or a doubt left no result."""
     stored = directions_of(study)
-    if last.doubts_direction:
+    has_no_result = last.doubt and not any(t.values for t in study.get_trials(deepcopy=False))
+    if last.doubts_direction or has_no_result:
         is_same_metric = settings.to_plain()["metric"] == last.settings["metric"]
-        if "direction" not in settings.given and settings.metric and is_same_metric:
+        is_unsaid = "direction" not in settings.given and settings.metric and is_same_metric
+        if last.doubts_direction and is_unsaid:
             raise ConfigError(str(last.doubt))
         if stored != settings.direction and len(stored) == len(settings.direction):
             amending.set_directions(study, settings.direction)

@@ -13,6 +13,7 @@ from sweeper.access.snapshot import spending_key
 from sweeper.config.space import real_values
 from sweeper.coordinator.trial_store import TrialStore
 from sweeper.scheduler.checks.direction import DirectionCheck
+from sweeper.scheduler.checks.missing_metric import MissingMetric
 from sweeper.scheduler.checks.unread_parameters import SameRuns, UnreadParameters
 from sweeper.scheduler.costs import Costs
 from sweeper.scheduler.policies.added import AddedTrials
@@ -87,6 +88,7 @@ def make_search(
     policies = [
         limits,
         DirectionCheck(settings, study.trials, spelling=origin.setting("direction"), prunes=prunes),
+        MissingMetric(settings, study.trials),
         UnreadParameters(settings),
         SameRuns(settings, study.trials, budget.has_spare if budget else None),
         AddedTrials(settings, opened.manifest.steering.added),

@@ -28,6 +28,7 @@ from sweeper.errors import ConfigError
 from sweeper.running.assembly import Run, make_launcher
 from sweeper.running.program import Program
 from sweeper.scheduler.checks.direction import DirectionCheck
+from sweeper.scheduler.checks.missing_metric import MissingMetric
 from sweeper.scheduler.checks.unread_parameters import UnreadParameters
 from sweeper.scheduler.policies.enqueued import ListedTrials
 from sweeper.scheduler.specs import SEARCH, TrialSpec
@@ -72,6 +73,7 @@ def try_trial(program: Program, request: TryRequest) -> tuple[TrialSnapshot, opt
         spelling = program.origin.setting("direction")
         policies = (
             DirectionCheck(settings, (), spelling=spelling, prunes=False),
+            MissingMetric(settings, request.study.trials if request.study else ()),
             UnreadParameters(settings),
             ListedTrials([spec]),
         )

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from sweeper.config.command import read_metric
 from sweeper_workers.command.misreadings import config_line
 from sweeper_workers.command.printed_metrics import Lines, MetricReader, names_with_numbers
+from sweeper_workers.command.similar_names import misspelt_in
 from sweeper_workers.protocol.job import Metric
 
 
@@ -539,3 +540,20 @@ def test_a_reading_has_the_other_numbers_of_its_line_but_for_times_and_sizes():
         "INFO 2025-05-01 10:00:00 epoch 3 kl 0.25 loss: 2 val/acc=0.5 in 1.25s, at 9.5 it/s, x 3 GB"
     )
     assert read(line)[1][0].beside == {"epoch": 3, "kl": 0.25, "val/acc": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("output", "name", "meant"),
+    [
+        (MNIST, "accuracy", "Accuracy"),
+        (MNIST, "acuracy", "Accuracy"),
+        (TRAINER, "val_acc", "eval_accuracy"),
+        (NANOGPT, "val_loss", "val loss"),
+        ("Train Epoch: 1 Loss: 9", "loss", None),
+        ("loss=9 train_loss=9", "val_loss", None),
+        ("val_acc_top5=9", "val_acc_top1", None),
+    ],
+    ids=lambda case: str(case)[-12:],
+)
+def test_only_another_spelling_of_a_missing_metric_is_offered(output, name, meant):
+    assert misspelt_in(output, name, names_with_numbers(output)) == meant

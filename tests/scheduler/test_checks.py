@@ -115,6 +115,40 @@ def test_an_objective_whose_direction_may_well_be_right_goes_on(sweeps, objectiv
     assert outcomes(sweeps.run(objective, space=X, n_trials=2, **settings)) == ["complete"] * 2
 
 
+# A metric that is never given.
+
+
+def giving_up(numbers, offer=None):
+    """These trials soon end without the metric, and the others give it much later."""
+
+    def objective(trial):
+        yield 1 if trial.number in numbers else 100
+        if trial.number in numbers:
+            trial.ask(wire.MetricMissing(offer=offer))
+            raise LookupError("the command never printed it")
+        return trial.params["x"]
+
+    return objective
+
+
+@pytest.mark.parametrize(("offer", "count"), [("metric: {name: accuracy}", 1), (None, 3)])
+def test_a_metric_that_no_trial_gives_stops_the_sweep_and_costs_no_budget(sweeps, offer, count):
+    told = sweeps.doubt(giving_up(range(9), offer), **SCORE | {"metric": "acuracy"}, n_trials=5)
+    assert "never printed it" in told and (offer or "Set `metric`") in told
+    assert outcomes(sweeps.study.trials) == ["doubted"] * count
+    trials = sweeps.run(giving_up([]), **SCORE | {"metric": "accuracy"}, n_trials=5)
+    assert (outcomes(sound(trials)), sweeps.study.directions) == (["complete"] * 5, ("maximize",))
+
+
+@pytest.mark.parametrize(
+    ("numbers", "offer", "n_jobs"), [([0, 1], None, 1), ([1, 2, 3], "x", 1), ([1, 2, 3], None, 4)]
+)
+def test_trials_that_skip_the_metric_in_a_sound_study_are_errors(sweeps, numbers, offer, n_jobs):
+    settings = SCORE | {"metric": "loss", "n_trials": 5, "n_jobs": n_jobs}
+    trials = sweeps.run(giving_up(numbers, offer), **settings)
+    assert outcomes(trials) == ["error" if n in numbers else "complete" for n in range(5)]
+
+
 # Parameters that never arrive.
 
 

@@ -16,9 +16,10 @@ from sweeper_workers.command.misreadings import Setting, config_line
 from sweeper_workers.command.placeholders import fill
 from sweeper_workers.command.printed_metrics import Lines, MetricReader, Reading, names_with_numbers
 from sweeper_workers.command.resuming import Pause, StepNumbering
+from sweeper_workers.command.similar_names import closest_names, misspelt_in
 from sweeper_workers.command.wandb_agent import Entry
 from sweeper_workers.protocol.job import Metric
-from sweeper_workers.protocol.messages import PrintedBeside
+from sweeper_workers.protocol.messages import MetricMissing, PrintedBeside
 from sweeper_workers.trial import plain
 from sweeper_workers.trial.client import Client
 
@@ -142,10 +143,27 @@ class Scores:
 
     def results(self) -> list[float]:
         """One for each metric. With none, the script's last report."""
-        if not self._series:
-            return [self._reports(None)[-1]]
-        pairs = zip(self._series, self._client.assignment.directions, strict=True)
-        return [self._result(series, direction) for series, direction in pairs]
+        try:
+            if not self._series:
+                return [self._reports(None)[-1]]
+            pairs = zip(self._series, self._client.assignment.directions, strict=True)
+            return [self._result(series, direction) for series, direction in pairs]
+        except MetricNotFound:
+            offer = next(filter(None, map(self._offer, self._series)), None)
+            self._client.connection.tell(MetricMissing(offer=offer))
+            raise
+
+    def _offer(self, series: _Series) -> str | None:
+        """The setting that reads a value which was given under nearly the metric's name."""
+        metric, output = series.metric, self._tail.decode(errors="replace")
+        if metric.file or metric.pattern or series.reader.values or metric.name in self._summary:
+            return None
+        if self._uses_wandb:
+            name = next(iter(closest_names(metric.name, self._summary)), None)
+        else:
+            name = misspelt_in(output, metric.name, names_with_numbers(output))
+        line = name and self._setting(series)(metric.model_copy(update={"name": name}))
+        return line and f"If `{name}` is meant, write\n  {line}"
 
     def _take_printed(self, series: _Series, readings: Sequence[Reading]) -> None:
         # Many scripts print what they log, which must not count twice.

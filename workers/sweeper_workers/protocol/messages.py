@@ -135,6 +135,13 @@ class PrintedBeside(Remark):
     numbers: dict[str, float]
 
 
+class MetricMissing(Remark):
+    """The command has ended well, but gave no value for its metric."""
+
+    offer: str | None
+    """How to read a value that it gave under nearly that name."""
+
+
 class FileRead(Message):
     """A file outside the study that the trial has read, and that may hold a model's state."""
 
