@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     import optuna
 
-Guess = Literal["same_runs", "shared_files"]
+Guess = Literal["same_runs", "shared_files", "unused_seed"]
 """The doubts that a correct sweep may raise too, and that `ignore_doubts` can overrule."""
 
 

@@ -211,11 +211,16 @@ class Confirmed:
     def _next_step(self) -> Iterator[str]:
         comparison = self.result.comparison
         if self.result.ignores_seed:
+            fix = "Seed the training with it"
+            if self.study.settings.get("command"):
+                start = "`run(allow_changes=True)`"
+                start = start if self.study.in_python else "`sweep start CONFIG --allow-changes`"
+                fix = f"Pass it as `{{seed}}` in `command`, store that with {start}"
             yield (
                 "Every seed gave the very same value, so the objective ignores `trial.seed`, and"
-                " how sure this is cannot be told. Seed the training with it (`{seed}` in a"
-                f" command), remove {printable(shown(self.study.folder.confirmation.path))} and"
-                " confirm again."
+                f" how sure this is cannot be told. Remove"
+                f" {printable(shown(self.study.folder.confirmation.path))}. {fix}, and then run"
+                f" `{way_to_confirm(self.study)}`."
             )
         elif more := comparison.more_seeds:
             again = way_to_confirm(self.study, len(self.plan.seeds) + more)

@@ -119,7 +119,7 @@ class Run:
             parts = self.scheduler, self.tasks, server, self.launcher, self.bus
             Coordinator(*parts, settings, self.source, control).run(job, context, on_begun)
 
-    def withdraw_doubted(self, doubt: Doubt) -> str:
+    def withdraw_doubted(self, doubt: Doubt, then: str = "") -> str:
         """Take back the values that the doubt concerns. Returns what to tell the user."""
         told, kept = str(doubt), False
         if doubt.guess:
@@ -133,7 +133,7 @@ class Run:
         self.opened.store_manifest(manifest)
         if kept:
             return f"{told}\nThis storage cannot take those values back, so mend it in a new study."
-        return f"{told}\nOnce that is mended, {self._how_to_go_on()}. Sound trials are kept."
+        return f"{told}\nOnce that is mended, {self._how_to_go_on()}{then}. Sound trials are kept."
 
     def close(self) -> None:
         self.held.close()

@@ -80,7 +80,8 @@ def confirm_ended_study(
         manifest, settings = read_manifest(folder), program.settings
         assert manifest
         cwd = manifest.working_directory(folder)
-        if changed := program_changes(manifest, settings, program.origin, cwd):
+        changed = program_changes(manifest, settings, program.origin, cwd)
+        if changed and not manifest.doubt:
             raise ConfigError(
                 f"{shown(folder.path)} was searched with another program ({'; '.join(changed)});"
                 " confirm it with that one"
@@ -100,7 +101,11 @@ def confirm_ended_study(
         run.execute(study, [confirming.policy])
 
         shutdown = run.scheduler.shutdown
-        doubt = run.withdraw_doubted(shutdown.error) if isinstance(shutdown.error, Doubt) else None
+        doubt = None
+        if isinstance(shutdown.error, Doubt):
+            is_automatic = settings.confirm or program.in_python
+            then = "" if is_automatic else f", and then `{confirmed.way_to_confirm(study)}`"
+            doubt = run.withdraw_doubted(shutdown.error, then)
         if shutdown.storage_is_lost or not confirming.end(quietly=bool(doubt)):
             if doubt:
                 raise ConfigError(doubt)
@@ -150,7 +155,7 @@ class Confirming:
         self, run: Run, request: ConfirmRequest, search: Callable[[], StudySnapshot]
     ) -> None:
         top, seeds = request.top or Confirm().top, request.seeds or Confirm().seeds
-        self.policy = ConfirmationRuns(self._begin, (top + 1) * seeds)
+        self.policy = ConfirmationRuns(run.opened.settings, self._begin, (top + 1) * seeds)
         self._run, self._request, self._search = run, request, search
         self._store: TrialStore | None = None
         self._state: State = "interrupted"

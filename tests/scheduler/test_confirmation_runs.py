@@ -116,3 +116,45 @@ def test_defaults_that_the_search_has_not_run_are_not_confirmed(sweeps):
     sweeps.run(noisy, space=SETTINGS["space"], n_trials=1, defaults={"x": 1})
     with pytest.raises(ConfigError, match="has not run these `defaults`"):
         sweeps.sweeper(noisy, space=SETTINGS["space"], defaults={"x": 2}).confirm()
+
+
+COMMAND = {"command": "python train.py {x}", "metric": "loss", "space": {"x": [1, 2, 3]}}
+COMMAND |= {"sampler": "grid", "confirm": {"top": 3, "seeds": 4}}
+
+
+def training(curve, seconds=60):
+    def objective(trial):
+        yield seconds
+        return (yield from trial.train(curve(trial.params["x"], trial.seed)))
+
+    return objective
+
+
+@pytest.mark.parametrize(("steps", "n_runs"), [(3, 2), (1, 3)])
+def test_runs_that_are_copies_stop_the_confirmation_and_the_advice_works(sweeps, steps, n_runs):
+    unseeded = training(lambda x, seed: [x + 1 / step for step in range(1, steps + 1)])
+    assert "\n  --seed {seed}\n" in sweeps.doubt(unseeded, **COMMAND)
+    assert [run.outcome for run in sweeps.runs] == ["doubted"] * n_runs
+    trials = sweeps.run(noisy, **COMMAND | {"command": "python train.py {x} --seed {seed}"})
+    assert len(trials) == 3 and not read_confirmed(sweeps.study).result.ignores_seed
+
+
+def test_a_confirmation_of_copies_goes_on_once_its_doubt_is_overruled(sweeps):
+    unseeded = training(lambda x, seed: [x])
+    assert 'ignore_doubts=["unused_seed"]' in sweeps.doubt(unseeded, **COMMAND)
+    sweeps.run(unseeded, **COMMAND, ignore_doubts="unused_seed")
+    assert read_confirmed(sweeps.study).result.ignores_seed
+
+
+@pytest.mark.parametrize(
+    "objective",
+    [
+        training(lambda x, seed: [x + 1 + seed / 2**32, x + 0.5, x]),
+        training(lambda x, seed: [0]),
+        training(lambda x, seed: [x], seconds=0),
+    ],
+    ids=["only the ends tie", "all tie", "cheap"],
+)
+def test_ties_and_a_cheap_objective_do_not_stop_a_confirmation(sweeps, objective):
+    sweeps.run(objective, **COMMAND)
+    assert read_confirmed(sweeps.study)

@@ -10,9 +10,11 @@ from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.confirmation import ConfirmationPlan, Run
 from sweeper.analysis.confirmed import runs_of, state_of, without_seeds
 from sweeper.analysis.results import attributes_of
+from sweeper.config.settings import Settings
 from sweeper.errors import Doubt
 from sweeper.scheduler import messages as m
 from sweeper.scheduler import policy as p
+from sweeper.scheduler.checks.unused_seed import check_seed
 from sweeper.scheduler.specs import SEARCH, TrialId, TrialSpec, Upcoming
 from sweeper.study.record import CONFIRMS
 from sweeper.views.events import Notice
@@ -34,9 +36,11 @@ class Planned(m.PolicyEvent):
 class ConfirmationRuns(p.Policy):
     """Begins when the search has nothing left to do, and again if the search has gone on since."""
 
-    def __init__(self, begin: Callable[[], Sequence[m.Event]], most_runs: int) -> None:
+    def __init__(
+        self, settings: Settings, begin: Callable[[], Sequence[m.Event]], most_runs: int
+    ) -> None:
         """`begin` is called outside the loop. Its events end in `Planned`, if there is a plan."""
-        self._begin, self._most_runs = begin, most_runs
+        self._settings, self._begin, self._most_runs = settings, begin, most_runs
         self._is_due, self._is_searching = True, False
         self._planned: Planned | None = None
         self._trials: dict[int, TrialSnapshot] = {}
@@ -71,7 +75,7 @@ class ConfirmationRuns(p.Policy):
     def _take(self, id: TrialId, trial: TrialSnapshot) -> Iterator[p.Order]:
         counted = self._update()
         self._trials[trial.number] = trial
-        if counted.keys() - self._update().keys():
+        if counted.keys() - (runs := self._update()).keys():
             self._edits += 1
             told = "the code or its config was edited, so the runs from before are made again"
             yield Notice(f"{told} on the new version", key=f"edit {self._edits}")
@@ -89,6 +93,10 @@ class ConfirmationRuns(p.Policy):
                 " search tries the present code."
             )
             yield m.Failed(Doubt(told, [id]))
+        assert self._planned
+        for told in check_seed(self._settings, self._planned.searched, runs, len(self._missing)):
+            ids = [TrialId(CONFIRMATION, run.number) for run in runs.values()]
+            yield m.Failed(Doubt(told, ids, guess="unused_seed"))
 
     def _update(self) -> Mapping[Run, TrialSnapshot]:
         """Work out what is missing. Returns the ended runs that count."""
