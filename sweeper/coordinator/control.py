@@ -22,7 +22,7 @@ from sweeper.access.reading import is_running, load_study
 from sweeper.config.settings import Trait, keys_that
 from sweeper.errors import ConfigError, StorageError, SweeperError
 from sweeper.study.layout import StudyFolder, shown, write_atomically
-from sweeper.study.manifest import read_manifest
+from sweeper.study.manifest import Manifest, read_manifest
 from sweeper.study.steering import Checked, SteeringCommand, check_command
 from sweeper.study.study_dirs import FolderLock, InUse, owner_of
 
@@ -105,7 +105,17 @@ def _store_for_next_run(folder: StudyFolder, command: SteeringCommand) -> list[s
         checked.manifest.write(folder)
     finally:
         lock.release()
-    return [*checked.said, _NEXT_RUN]
+    return [*checked.said, _NEXT_RUN, *_how_to_find_again(manifest, folder)]
+
+
+def _how_to_find_again(manifest: Manifest, folder: StudyFolder) -> list[str]:
+    """A script goes on with a study that has no name only if that study was cut short."""
+    if not (manifest.unnamed and manifest.origin.in_python):
+        return []
+    return [
+        "The study has no name, so once it has ended its script starts a new one. To go on with"
+        f" this one, give `Sweeper` the keyword dir={shown(folder.path)!r}."
+    ]
 
 
 class ControlChannel:
@@ -164,7 +174,8 @@ class ControlChannel:
             opened.store_manifest(before)
             raise
         if not is_applied:
-            return [*checked.said, "The search is ending, so this applies to its next run."]
+            ending = "The search is ending, so this applies to its next run."
+            return [*checked.said, ending, *_how_to_find_again(before, opened.folder)]
         if checked.settings.keys() & keys_that(Trait.LIMITS_ATTEMPTS):
             return [*checked.said, "Attempts that are already running keep their limits."]
         return list(checked.said)
