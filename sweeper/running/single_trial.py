@@ -22,7 +22,7 @@ from sweeper.config.algorithms import Choice
 from sweeper.config.readers import Invalid, suggestion
 from sweeper.config.script_values import seeds_among
 from sweeper.config.settings import Settings, Trait, defaults_of
-from sweeper.config.space import RANGE_KEYS, Floats, Integers, read_params
+from sweeper.config.space import RANGE_KEYS, Floats, Integers, read_params, real_values
 from sweeper.coordinator.trial_store import Hooks
 from sweeper.errors import ConfigError
 from sweeper.running.assembly import Run, make_launcher
@@ -158,7 +158,13 @@ def _prepare_trial(opened: OpenStudy, request: TryRequest, seed: int) -> TrialSp
         files = opened.folder.trial(len(opened.study.get_trials(deepcopy=False))).files
         files.parent.mkdir(parents=True)
         files.symlink_to(_empty_folder(request.out), target_is_directory=True)
-    return replace(spec, params={**spec.params, **_read(request.params, settings, spec.params)})
+    params = {**spec.params, **_read(request.params, settings, spec.params)}
+    unmet = settings.requirements.first_unmet(real_values(settings.space, params))
+    if unmet and request.params:
+        raise ConfigError(
+            f"these parameters break `{unmet.text}` of `require`; change them, or `require`"
+        )
+    return replace(spec, params=params)
 
 
 def _add_history(study: optuna.Study, trials: Sequence[FrozenTrial]) -> None:
@@ -171,6 +177,10 @@ def _read(
     params: Mapping[str, Any], settings: Settings, stored: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The user's parameters as the sampler would draw them, with the parents that they imply."""
+    for name in sorted(params.keys() & settings.derived.keys()):
+        raise ConfigError(
+            f"`{name}` is no parameter, but worked out under `derived`; set `derived.{name}` instead"
+        )
     read = dict(params)
     for name in params.keys() & settings.space.keys():
         try:

@@ -99,3 +99,14 @@ def test_a_size_that_no_trial_draws_gets_one_warning(project, capsys):
     Sweeper(lambda trial: trial.suggest_int("batch", 1, 9), memory_grows_with=sizes).run(3)
     told = capsys.readouterr().err
     assert told.count("no trial so far has drawn") == told.count("so far has drawn widht\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("params", "why"),
+    [({"width": 128, "heads": 6}, "break `width % heads == 0`"), ({"m": 3}, "set `derived.m`")],
+)
+def test_try_refuses_parameters_that_break_a_requirement_or_are_derived(project, params, why):
+    space = {"width": [96, 128], "heads": [4, 6]}
+    sweep = Sweeper(lambda _: 0, space=space, derived={"m": "width"}, require="width % heads == 0")
+    with pytest.raises(ConfigError, match=why):
+        sweep.try_trial(params=params)
