@@ -91,10 +91,16 @@ def _check_require(settings: Settings, space: Space, mistakes: Mistakes) -> None
             message = "is checked before there is a trial, so it can use only parameters"
             mistakes.add(("require", index), f"{message}; remove the rest")
             continue
-        sample = itertools.islice(_random_params(space, needed), _DRAWS_FOR_DERIVED)
-        failures = [_failure_of(required.holds, expression, params) for params in sample]
+        sample = list(itertools.islice(_random_params(space, needed), _DRAWS_FOR_DERIVED))
+        failures = [_failure_of(required.value_of, expression, params) for params in sample]
         if failure := _worth_refusing(failures):
             mistakes.add(("require", index), failure.mistakes[0].message)
+            continue
+        sound = (params for params, failed in zip(sample, failures, strict=True) if not failed)
+        kinds = {type(required.value_of(expression, params, None)) for params in sound}
+        if bool not in kinds and kinds - {type(None)}:
+            message = f"is no condition; compare it, as in `{expression.text} == 0`"
+            mistakes.add(("require", index), f"`{expression.text}` {message}")
     if len(mistakes) > before:
         return
     draws = _random_params(space, needed_by(required.expressions, derived))

@@ -201,16 +201,18 @@ class Requirements:
         """An expression holds if it needs an absent parameter. It does not if it fails."""
         for expression in self.expressions:
             try:
-                if not self.holds(expression, params):
+                if not self.value_of(expression, params):
                     return expression
             except Invalid:
                 return expression
         return None
 
-    def holds(self, expression: Expression, params: Mapping[str, Any]) -> bool:
+    def value_of(
+        self, expression: Expression, params: Mapping[str, Any], if_absent: bool | None = True
+    ) -> Any:
         needed = needed_by([expression], self.derived)
         derived = {name: e for name, e in self.derived.items() if spelling_of(name) in needed}
         try:
-            return bool(expression.evaluate({**params, **derive(derived, params)}))
+            return expression.evaluate({**params, **derive(derived, params)})
         except Absent:
-            return True
+            return if_absent

@@ -67,6 +67,8 @@ def test_values_may_need_each_other_in_any_order_and_are_absent_with_their_param
         ("derived: {a: lr /}", "is not an expression"),
         ("require: [lr > 1]", "none of 10,000 random draws"),
         ("require: [trial_number > 1]", "only parameters"),
+        ("require: model.max_depth % 2", "is no condition"),
+        ("require: momentum", "is no condition"),
         ("require: [lr = 1]", "is not an expression"),
         ("enqueue: [{lr: 0.1}]\nrequire: lr < 0.01", "breaks `lr < 0.01`"),
     ],
