@@ -106,7 +106,7 @@ def run_sweep(program: Program, options: Options) -> optuna.Study:
         if search.budget:
             store.store_spending(search.budget.spending())
         doubt = run.withdraw_doubted(shutdown.error) if isinstance(shutdown.error, Doubt) else None
-        is_unconfirmed = bool(confirming and not confirming.end(quietly=bool(doubt)))
+        is_unconfirmed = bool(confirming and not confirming.end(quietly=True))
         state = shutdown.state(work_left=run.scheduler.has_work_left or is_unconfirmed)
         ended = store.snapshot(state)
         if state == "finished" and not any(trial.values for trial in ended.trials):

@@ -160,6 +160,9 @@ def _how_to_confirm(study: StudySnapshot, leaders: Leaders) -> Iterator[Text]:
         begun = study.folder.confirmation.manifest.exists()
         if study.state == "interrupted" and not begun:
             return  # The search comes first.
+        if begun and study.settings.get("confirm") and study.state != "finished":
+            yield Text("The confirmation is unfinished, and goes on when the sweep does.")
+            return
         why = "The confirmation is unfinished. To go on"
         why = why if begun else "One seed may be luck. To rerun the best on fresh seeds"
         yield Text(f"{why}: {way_to_confirm(study)}")

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import signal
 from collections import Counter
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 
 from sweeper import ConfigError
 from sweeper.analysis.confirmed import read_confirmed
+from sweeper.scheduler.messages import Signalled
 from tests.scheduler.in_memory import FakeLauncher
 
 SETTINGS = {"space": {"x": [1, 2, 3, 4, 5]}, "enqueue": [{"x": 4}, {"x": 5}, {"x": 2}]}
@@ -158,3 +160,13 @@ def test_a_confirmation_of_copies_goes_on_once_its_doubt_is_overruled(sweeps):
 def test_ties_and_a_cheap_objective_do_not_stop_a_confirmation(sweeps, objective):
     sweeps.run(objective, **COMMAND)
     assert read_confirmed(sweeps.study)
+
+
+def test_ctrl_c_in_a_confirmation_gives_one_way_to_go_on(sweeps, capsys):
+    def interrupt(trial):
+        sweeps.coordinator._handle([Signalled(signal.SIGINT)])
+
+    with pytest.raises(KeyboardInterrupt):
+        sweeps.run(during_the_confirmation(interrupt, runs=[1]), **SETTINGS)
+    told = "\n".join([*sweeps.notices, *capsys.readouterr()])
+    assert told.count("To go on") == 1 and "The confirmation is unfinished" in told
