@@ -179,7 +179,7 @@ def _read(
     """The user's parameters as the sampler would draw them, with the parents that they imply."""
     for name in sorted(params.keys() & settings.derived.keys()):
         raise ConfigError(
-            f"`{name}` is no parameter, but worked out under `derived`; set `derived.{name}` instead"
+            f"`{name}` is worked out from the parameters; set `derived.{name}` instead"
         )
     read = dict(params)
     for name in params.keys() & settings.space.keys():

@@ -359,7 +359,7 @@ def test_weights_that_the_first_trial_downloads_stop_nothing_even_after_a_resume
 
 @pytest.mark.parametrize(
     ("path", "written_at", "steps", "reads_back"),
-    [("checkpoint.pt", 40, 30, True), ("checkpoint.pt", 9, 1, False), ("best.pt", 9, 3, True)],
+    [("checkpoint.pt", 35, 30, True), ("checkpoint.pt", 9, 1, False), ("best.pt", 9, 3, True)],
 )
 def test_what_the_first_trial_trained_is_no_download(sweeps, path, written_at, steps, reads_back):
     objective = sharing(path, written_at=written_at, steps=steps, reads_back=reads_back)

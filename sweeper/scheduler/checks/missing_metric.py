@@ -52,7 +52,7 @@ class MissingMetric(p.Policy):
             is_open = any(each < first[-1] and each not in self._offers for each in sweep.trials)
             if len(first) < _TRIALS_WITHOUT or is_open:
                 return
-            seen = f"{len(self._without)} trials ended without the metric, and none has given it:\n  {seen}"
+            seen = f"{len(self._without)} trials ended, and none gave the metric:\n  {seen}"
             fix = (
                 "Set `metric` to a name that the script gives, or have the script give this one. If"
                 " these trials only gave up early, add parameters that work to `enqueue`."

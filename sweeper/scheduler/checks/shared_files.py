@@ -26,8 +26,6 @@ _OF_A_TRAINING = re.compile(
 _CHECKPOINT = re.compile(r"(?i)(?<![a-z])(ckpt|checkpoint)(?![a-z])[^/]*$")
 """A training may have written such a file, but pretrained weights have these names too."""
 _MODEL = re.compile(r"(?i)(model|weights|policy|agent)[^/]*$|\.zip$")
-_CLOCK_TICK = 0.02
-"""The clock that dates files lags by up to this many seconds."""
 
 
 @dataclass
@@ -121,7 +119,7 @@ class SharedFiles(p.Policy):
         """It is from before a trial's first report, and that trial read it or went on to train."""
         was_read_back = read.is_inherited and read.path in self._downloads
         return any(
-            each.start <= read.written + _CLOCK_TICK and read.written <= each.end
+            each.start <= read.written <= each.end
             for each in self._set_ups.values()
             if each.precedes_training or was_read_back
         )
