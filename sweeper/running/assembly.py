@@ -126,9 +126,13 @@ class Run:
             parts = self.scheduler, self.tasks, server, self.launcher, self.bus
             Coordinator(*parts, settings, self.source, control).run(job, context, on_begun)
 
-    def withdraw_doubted(self, doubt: Doubt) -> str:
+    def withdraw_doubted(self, doubt: Doubt, then: str = "") -> str:
         """Take back the values that the doubt concerns. Returns what to tell the user."""
         told, kept = str(doubt), False
+        if doubt.guess:
+            ignored = (*self.opened.settings.ignore_doubts, doubt.guess)
+            line = self.program.origin.with_list("ignore_doubts", ignored)
+            told += f"\nIf you have checked that the sweep is right as it is, set\n  {line}"
         for name, store in self.tasks.stores.items():
             numbers = {number for study, number in doubt.trials if study == name}
             kept |= not store.withdraw(numbers, doubt.headline)
@@ -136,7 +140,7 @@ class Run:
         self.opened.store_manifest(manifest)
         if kept:
             return f"{told}\nThis storage cannot take those values back, so mend it in a new study."
-        return f"{told}\nOnce that is mended, {self._how_to_go_on()}. Sound trials are kept."
+        return f"{told}\nOnce that is mended, {self._how_to_go_on()}{then}. Sound trials are kept."
 
     def close(self) -> None:
         self.held.close()

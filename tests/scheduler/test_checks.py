@@ -115,6 +115,40 @@ def test_an_objective_whose_direction_may_well_be_right_goes_on(sweeps, objectiv
     assert outcomes(sweeps.run(objective, space=X, n_trials=2, **settings)) == ["complete"] * 2
 
 
+# A metric that is never given.
+
+
+def giving_up(numbers, offer=None):
+    """These trials soon end without the metric, and the others give it much later."""
+
+    def objective(trial):
+        yield 1 if trial.number in numbers else 100
+        if trial.number in numbers:
+            trial.ask(wire.MetricMissing(offer=offer))
+            raise LookupError("the command never printed it")
+        return trial.params["x"]
+
+    return objective
+
+
+@pytest.mark.parametrize(("offer", "count"), [("metric: {name: accuracy}", 1), (None, 3)])
+def test_a_metric_that_no_trial_gives_stops_the_sweep_and_costs_no_budget(sweeps, offer, count):
+    told = sweeps.doubt(giving_up(range(9), offer), **SCORE | {"metric": "acuracy"}, n_trials=5)
+    assert "never printed it" in told and (offer or "Set `metric`") in told
+    assert outcomes(sweeps.study.trials) == ["doubted"] * count
+    trials = sweeps.run(giving_up([]), **SCORE | {"metric": "accuracy"}, n_trials=5)
+    assert (outcomes(sound(trials)), sweeps.study.directions) == (["complete"] * 5, ("maximize",))
+
+
+@pytest.mark.parametrize(
+    ("numbers", "offer", "n_jobs"), [([0, 1], None, 1), ([1, 2, 3], "x", 1), ([1, 2, 3], None, 4)]
+)
+def test_trials_that_skip_the_metric_in_a_sound_study_are_errors(sweeps, numbers, offer, n_jobs):
+    settings = SCORE | {"metric": "loss", "n_trials": 5, "n_jobs": n_jobs}
+    trials = sweeps.run(giving_up(numbers, offer), **settings)
+    assert outcomes(trials) == ["error" if n in numbers else "complete" for n in range(5)]
+
+
 # Parameters that never arrive.
 
 
@@ -208,6 +242,35 @@ def test_the_mended_study_runs_again_all_that_the_user_asked_for(sweeps, sampler
     assert sampler != "grid" or sorted(trial.params["x"] for trial in trials) == [*range(8)]
 
 
+def with_other_numbers(numbers, kind="printed"):
+    """All trials follow one curve, and give `numbers(trial)` too."""
+
+    def objective(trial):
+        given = numbers(trial)
+        logged = wire.Log(metrics=given, step=None)
+        trial.ask(logged if kind == "logged" else wire.PrintedBeside(numbers=given))
+        return following(lambda x, step: 1 / step)(trial)
+
+    return objective
+
+
+@pytest.mark.parametrize("kind", ["printed", "logged"])
+def test_another_number_that_differs_shows_that_the_runs_do_also_after_a_resume(sweeps, kind):
+    objective = with_other_numbers(lambda trial: {"val_loss": trial.params["x"] + 2}, kind)
+    sweeps.run(objective, space=X, n_trials=6)
+    assert outcomes(sweeps.run(objective, space=X, n_trials=9)) == ["complete"] * 9
+
+
+def test_times_and_echoed_parameters_clear_nothing_but_the_offered_line_does(sweeps):
+    def numbers(trial):
+        varying = dict.fromkeys(("epoch_time", "tok/s", "samples_per_second"), 2.5 + trial.number)
+        return {"rate": round(trial.params["x"], 3), "val_loss": 7.0, **varying}
+
+    objective = with_other_numbers(numbers)
+    assert 'ignore_doubts=["same_runs"]' in sweeps.doubt(objective, space=X, n_trials=6)
+    assert len(sound(sweeps.run(objective, space=X, n_trials=6, ignore_doubts=["same_runs"]))) == 6
+
+
 # Files that trials share.
 
 
@@ -243,6 +306,12 @@ def test_a_trial_that_feeds_on_another_does_not_count_and_the_first_is_kept(
     assert outcomes(trials) == ["complete", "doubted", "complete", "complete"]
 
 
+def test_a_doubt_about_a_shared_file_can_be_overruled(sweeps):
+    objective = reading("out/last.ckpt")
+    assert 'ignore_doubts=["shared_files"]' in sweeps.doubt(objective, space=X, n_trials=3)
+    assert len(sound(sweeps.run(objective, space=X, n_trials=3, ignore_doubts="shared_files"))) == 3
+
+
 def test_trials_that_share_a_checkpoint_side_by_side_both_do_not_count(sweeps):
     told = sweeps.doubt(reading("best.pt", inherited=False), space=X, n_trials=3, n_jobs=3)
     assert "trial 1 and trial 2 ran side by side" in told
@@ -261,6 +330,40 @@ def test_trials_that_share_a_checkpoint_side_by_side_both_do_not_count(sweeps):
 )
 def test_a_file_that_carries_nothing_from_trial_to_trial_stops_nothing(sweeps, objective):
     assert outcomes(sweeps.run(objective, space=X, n_trials=4)) == ["complete"] * 4
+
+
+def sharing(path, *, written_at, steps, reads_back):
+    """Trial 0 writes the file in its second `written_at`, and all later trials read it."""
+    began = time.time()
+
+    def objective(trial):
+        yield 10
+        value = yield from trial.train([falling(trial.params["x"], n + 1) for n in range(steps)])
+        read = wire.FileRead(
+            path=path, written=began + written_at, is_inherited=trial.number > 0, is_replaced=False
+        )
+        trial.ask(wire.FilesUsed(reads=(read,) if trial.number or reads_back else ()))
+        return value
+
+    return objective
+
+
+@pytest.mark.parametrize(("steps", "reads_back"), [(1, True), (3, False)])
+def test_weights_that_the_first_trial_downloads_stop_nothing_even_after_a_resume(
+    sweeps, steps, reads_back
+):
+    objective = sharing("resnet_checkpoint.pth", written_at=9, steps=steps, reads_back=reads_back)
+    sweeps.run(objective, space=X, n_trials=2)
+    assert outcomes(sweeps.run(objective, space=X, n_trials=4)) == ["complete"] * 4
+
+
+@pytest.mark.parametrize(
+    ("path", "written_at", "steps", "reads_back"),
+    [("checkpoint.pt", 35, 30, True), ("checkpoint.pt", 9, 1, False), ("best.pt", 9, 3, True)],
+)
+def test_what_the_first_trial_trained_is_no_download(sweeps, path, written_at, steps, reads_back):
+    objective = sharing(path, written_at=written_at, steps=steps, reads_back=reads_back)
+    assert "an earlier trial wrote" in sweeps.doubt(objective, space=X, n_trials=3)
 
 
 def test_an_edit_between_two_runs_is_warned_of_once(sweeps):

@@ -6,7 +6,7 @@ There is no I/O here.
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from sweeper_workers.command.line_kinds import Context, LineKinds
@@ -15,6 +15,7 @@ from sweeper_workers.command.scanning import (
     ASSIGNED,
     COUNTER,
     NAME_START,
+    NEARBY,
     NUMBER,
     Match,
     Scanner,
@@ -22,6 +23,7 @@ from sweeper_workers.command.scanning import (
     loop_of,
     parse_number,
 )
+from sweeper_workers.command.similar_names import HeldOutValues
 from sweeper_workers.protocol.job import Metric
 
 _MAX_LINE = 2**16
@@ -32,6 +34,10 @@ _UP = "\v"
 
 _ANY_NAME = re.compile(rf"{NAME_START}([A-Za-z_][\w./-]{{0,60}}){ASSIGNED}{NUMBER}")
 _EXACT_COUNTER = re.compile(rf"{COUNTER.pattern}(\.\d+)?", re.I)
+_PLAIN_NUMBER = re.compile(
+    rf"{NAME_START}([A-Za-z_][\w./@-]{{0,60}})(?:{ASSIGNED}| +)({NUMBER})"
+    r"(?![\w:]|[.,-]\d| ?(?:[mµ]?s|sec\w*|min\w*|[KMG]i?B|[A-Za-z]*/\w+)\b(?!\s*[=:]| \d))"
+)
 _BAR_CLOCK = re.compile(r"\[\d+:\d\d")
 _BAR_EPOCH = re.compile(r"\s*Epoch (\d+):")
 _NAME_AND_VALUE_ROW = re.compile(r"\s*(?:[|│][^|│]*){2}[|│]\s*")
@@ -48,6 +54,8 @@ class Reading:
     """Whether the step is the number of earlier readings, as no `step` was printed."""
     position: Mapping[str, float] = field(default_factory=dict)
     """The counters that were printed with the value. The metric's `step` has the empty name."""
+    beside: dict[str, float] = field(default_factory=dict)
+    """The named numbers in its line that have no unit, and so are no time or size."""
 
 
 class Lines:
@@ -74,7 +82,9 @@ class MetricReader:
     progress bar counts as it stands when its line or its step ends. `LineKinds` has the last word.
     """
 
-    def __init__(self, metric: Metric, *, is_resumed: bool = False) -> None:
+    def __init__(
+        self, metric: Metric, *, is_resumed: bool = False, tuned: Collection[str] = ()
+    ) -> None:
         self.has_assigned = False
         """Whether a value was printed with `=` or `:`, or found by the user's pattern."""
         self.misreadings = Misreadings(metric)
@@ -82,6 +92,7 @@ class MetricReader:
         self._is_resumed = is_resumed
         self._kinds = LineKinds(metric, is_resumed=is_resumed)
         self._scanner = Scanner(metric)
+        self._held_out = HeldOutValues(metric, tuned)
         self._step_pattern = metric.step and re.compile(
             rf"{NAME_START}(?i:{re.escape(metric.step)})(?:\(\w+\))?"
             rf"(?:{ASSIGNED}|\s*[|│]\s*|\s+(?:\[ *)?)({NUMBER})"
@@ -108,6 +119,8 @@ class MetricReader:
         """Why the values may not be those that the user means, if they may not."""
         if rivals := self._kinds.rivals(at_end=self._has_ended):
             return self.misreadings.several_kinds(rivals, setting)
+        if self._held_out.found and (match := self._kinds.of_training()):
+            return self.misreadings.training_value(match, self._held_out.found, setting)
         if text := self.misreadings.partly_read(setting):
             return text
         if self._has_ended and self._step_pattern and self._step is None and len(self.values) > 1:
@@ -115,6 +128,7 @@ class MetricReader:
         return None
 
     def read(self, piece: str) -> list[Reading]:
+        self._held_out.note(piece, self._scanner.heading)
         matches = self._scanner.scan(piece)
         readings = self._follow_step(piece)
         self._follow_counters(piece, has_value=bool(matches))
@@ -234,9 +248,18 @@ class MetricReader:
             self.has_assigned |= match.is_assigned
             step = self._n_readings if match.step is None else match.step
             line = excerpt(match.line, match.number[0])
-            readings.append(Reading(match.value, step, line, match.step is None, match.position))
+            beside = _numbers_beside(match)
+            readings.append(
+                Reading(match.value, step, line, match.step is None, match.position, beside)
+            )
             self._n_readings += 1
         return readings
+
+
+def _numbers_beside(match: Match) -> dict[str, float]:
+    start = max(0, match.name_at - NEARBY)
+    found = _PLAIN_NUMBER.finditer(match.line, start, match.name_at + NEARBY)
+    return {each[1]: parse_number(each[2]) for each in found if each.start(2) != match.number[0]}
 
 
 def names_with_numbers(output: str) -> list[str]:

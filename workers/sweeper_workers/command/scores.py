@@ -15,8 +15,10 @@ from sweeper_workers.command.misreadings import Setting, config_line
 from sweeper_workers.command.placeholders import fill
 from sweeper_workers.command.printed_metrics import Lines, MetricReader, Reading, names_with_numbers
 from sweeper_workers.command.resuming import COUNTS_AGAIN, CannotGoOn, History, holds_files
+from sweeper_workers.command.similar_names import closest_names, misspelt_in
 from sweeper_workers.command.wandb_agent import Entry
 from sweeper_workers.protocol.job import Metric
+from sweeper_workers.protocol.messages import MetricMissing, PrintedBeside
 from sweeper_workers.trial import plain
 from sweeper_workers.trial.client import Client
 
@@ -74,8 +76,9 @@ class Scores:
         self._tail = b""
         self._reported: set[int] = set()
         is_rerun = client.assignment.attempt > 1
+        tuned = [metric.name for metric in metrics]
         self._series = [
-            _Series(index, metric, MetricReader(metric, is_resumed=is_rerun))
+            _Series(index, metric, MetricReader(metric, is_resumed=is_rerun, tuned=tuned))
             for index, metric in enumerate(metrics)
         ]
         file = Path(client.assignment.checkpoints, "readings.jsonl")
@@ -163,10 +166,27 @@ class Scores:
 
     def results(self) -> list[float]:
         """One for each metric. With none, the script's last report."""
-        if not self._series:
-            return [self._reports(None)[-1]]
-        pairs = zip(self._series, self._client.assignment.directions, strict=True)
-        return [self._result(series, direction) for series, direction in pairs]
+        try:
+            if not self._series:
+                return [self._reports(None)[-1]]
+            pairs = zip(self._series, self._client.assignment.directions, strict=True)
+            return [self._result(series, direction) for series, direction in pairs]
+        except MetricNotFound:
+            offer = next(filter(None, map(self._offer, self._series)), None)
+            self._client.connection.tell(MetricMissing(offer=offer))
+            raise
+
+    def _offer(self, series: _Series) -> str | None:
+        """The setting that reads a value which was given under nearly the metric's name."""
+        metric, output = series.metric, self._tail.decode(errors="replace")
+        if metric.file or metric.pattern or series.reader.values or metric.name in self._summary:
+            return None
+        if self._uses_wandb:
+            name = next(iter(closest_names(metric.name, self._summary)), None)
+        else:
+            name = misspelt_in(output, metric.name, names_with_numbers(output))
+        line = name and self._setting(series)(metric.model_copy(update={"name": name}))
+        return line and f"If `{name}` is meant, write\n  {line}"
 
     def _take_printed(self, found: Sequence[Sequence[Reading]]) -> None:
         """Take each metric's readings. All are kept first, as a stop may cut the sending short."""
@@ -222,6 +242,8 @@ class Scores:
         self._n_read += 1
         is_early = self._n_read <= _SHOWN_READINGS
         (self._first_read if is_early else self._last_read).append((series.metric.name, reading))
+        if reading.beside:
+            self._client.connection.tell(PrintedBeside(numbers=reading.beside))
         if len(self._series) > 1 or reading.step in self._reported:
             return False
         self._reported.add(reading.step)

@@ -130,6 +130,19 @@ class NameMetric(Remark):
     name: str
 
 
+class PrintedBeside(Remark):
+    """The other numbers in a line from which a command's metric was read, by their names."""
+
+    numbers: dict[str, float]
+
+
+class MetricMissing(Remark):
+    """The command has ended well, but gave no value for its metric."""
+
+    offer: str | None
+    """How to read a value that it gave under nearly that name."""
+
+
 class FileRead(Message):
     """A file outside the study that the trial has read, and that may hold a model's state."""
 
