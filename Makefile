@@ -21,7 +21,7 @@ test-slow: $(VENV)/.installed-all
 	.ci/loopback $(BIN)/pytest -q -m slow tests/cluster || test $$? = 77
 
 # The slow tests that fit into the time of CI: some for each library, server and cluster.
-KEY_TESTS = tests/coordinator/test_budget.py tests/ui tests/views/report tests/integrations/test_pausing.py \
+KEY_TESTS = tests/coordinator/test_budget.py tests/ui tests/views/report tests/integrations/test_pausing.py tests/pausing \
 	tests/study/test_shared_database.py tests/test_package.py
 
 test-key: $(VENV)/.installed-all

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import optuna
-
-Guess = Literal["same_runs", "shared_files", "unused_seed"]
-"""The doubts that a correct sweep may raise too, and that `ignore_doubts` can overrule."""
 
 
 class SweeperError(Exception):
@@ -35,13 +32,11 @@ class Doubt(ConfigError):
         *,
         spares_running: bool = False,
         is_of_direction: bool = False,
-        guess: Guess | None = None,
     ) -> None:
         super().__init__(message)
         self.trials = frozenset(trials)
         self.spares_running = spares_running
         self.is_of_direction = is_of_direction
-        self.guess = guess
 
     @property
     def headline(self) -> str:

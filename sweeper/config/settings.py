@@ -68,7 +68,6 @@ from sweeper.config.space import (
     real_values,
 )
 from sweeper.config.wandb_parameters import Weighted, read_any_dimension
-from sweeper.errors import Guess
 from sweeper.frozen import Frozen
 from sweeper_workers.command.config_file import FORMATS
 from sweeper_workers.protocol.job import (
@@ -484,7 +483,6 @@ class Settings(Frozen):
     ] = 10.0
     retries: Annotated[int, _read(whole()), Trait.STEERABLE | Trait.SWEEP_ONLY] = 0
     max_failures: Annotated[int, _read(whole()), Trait.STEERABLE | Trait.SWEEP_ONLY] = 5
-    ignore_doubts: Annotated[tuple[Guess, ...], _read(several(word(*get_args(Guess))))] = ()
     preload: Annotated[Selection, _read(either("auto", either("none", several(_module))))] = "auto"
     gpus: Annotated[Selection, _read(either("auto", either("none", _gpus)))] = "auto"
     gpus_per_trial: Annotated[float | Literal["auto"], _read(either("auto", _gpus_per_trial))] = 1.0

@@ -337,7 +337,7 @@ class Coordinator:
     def _handle(self, events: Iterable[m.Event]) -> None:
         for event in events:
             follow_ups: list[m.Event] = []
-            for action in self.scheduler.handle(event, self._clock.now()):
+            for action in self.scheduler.handle(event, self._clock.now(), time.time()):
                 try:
                     follow_ups += self._carry_out(action)
                 except (OSError, StorageError) as error:

@@ -35,6 +35,7 @@ from sweeper.scheduler.scheduler import Scheduler
 from sweeper.storage import internals
 from sweeper.study.layout import shown, write_atomically
 from sweeper.views.events import View
+from sweeper_workers.command.placeholders import names_in
 
 
 def make_launcher(program: Program) -> Launcher:
@@ -111,8 +112,9 @@ class Run:
             self.gpus.sharing = GpuSharing(filter(None, peaks))
         version = self.source.version()
         checks = SharedFiles(settings, study.trials, time.time()), EditedCode(study.trials, version)
-        # A frozen trial's copy of carried globals would grow stale.
-        may_freeze = not any(store.hooks.carried for store in self.tasks.stores.values())
+        # A frozen trial's copy of carried globals would grow stale, and so would a fixed file.
+        carries = any(store.hooks.carried for store in self.tasks.stores.values())
+        may_freeze = not (carries or any(m.file and not names_in(m.file) for m in settings.metric))
         freezing = FreezingChecks(study.trials, settings.max_step, may_freeze=may_freeze)
         retries = Retries(settings.retries, settings.command is not None)
         self.scheduler.policies += [self.gpus, freezing, retries, *checks, *policies]
@@ -129,10 +131,6 @@ class Run:
     def withdraw_doubted(self, doubt: Doubt, then: str = "") -> str:
         """Take back the values that the doubt concerns. Returns what to tell the user."""
         told, kept = str(doubt), False
-        if doubt.guess:
-            ignored = (*self.opened.settings.ignore_doubts, doubt.guess)
-            line = self.program.origin.with_list("ignore_doubts", ignored)
-            told += f"\nIf you have checked that the sweep is right as it is, set\n  {line}"
         for name, store in self.tasks.stores.items():
             numbers = {number for study, number in doubt.trials if study == name}
             kept |= not store.withdraw(numbers, doubt.headline)

@@ -32,6 +32,8 @@ class Sweep:
     ledgers: dict[str, Ledger] = field(default_factory=dict)
     """By study."""
     now: float = 0.0
+    wall_time: float = 0.0
+    """The seconds since 1970, for comparing with the times of files."""
 
 
 # What has happened. Policies also hear each event that comes to the scheduler from outside.

@@ -47,7 +47,8 @@ class Scheduler:
     def rules(self) -> SchedulerSettings:
         return self._core.rules
 
-    def handle(self, event: m.Event, now: float) -> list[m.Action]:
+    def handle(self, event: m.Event, now: float, wall_time: float = 0.0) -> list[m.Action]:
+        self.sweep.wall_time = wall_time
         self.sweep.now, self._core.actions = now, []
         self._core.tell(event)
         match event:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -50,12 +50,6 @@ class Origin:
         if self.hydra:
             return f"hydra.sweeper.{key}={{}}"
         return f"{key}: {{}}" if self.config else f'{key}="{{}}"'
-
-    def with_list(self, key: str, words: Sequence[str]) -> str:
-        """How this user would give the setting a list of words."""
-        if self.hydra:
-            return f"hydra.sweeper.{key}=[{','.join(words)}]"
-        return f"{key}: [{', '.join(words)}]" if self.config else f"{key}={json.dumps(words)}"
 
     def flag(self, name: str) -> str:
         """An option such as `allow_changes`, as this user would turn it on."""

@@ -32,7 +32,6 @@ _LITTER = {".DS_Store", "lost+found"}
 _BEFORE_THE_MANIFEST = {".lock", ".run", "journal.log", ".study.json.partial"}
 _SINCE_FORMAT_1 = [
     "confirm",
-    "ignore_doubts",
     "budget",
     "max_step",
     "defaults",

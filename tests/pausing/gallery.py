@@ -66,6 +66,32 @@ COMMANDS = {
             print(f"epoch {epoch} loss {weights}")
         (out / "done").touch()
     """,
+    "keeps its best at a fixed path": """
+        best = 99
+        for epoch in range(1, 9):
+            if (loss := x + (epoch - 1) / 10) < best:
+                pathlib.Path("best.pt").write_text(repr(best := loss))
+            train(0)
+            if epoch == 8:
+                loss = float(pathlib.Path("best.pt").read_text())
+            print(f"epoch {epoch} loss {loss}")
+    """,
+    "holds a port": """
+        import socket
+
+        server, weights = socket.socket(socket.AF_UNIX), 9.0
+        server.bind("\\0" + os.getcwd()[-90:])
+        for epoch in range(1, 9):
+            print(f"epoch {epoch} loss {(weights := train(weights))}")
+    """,
+    "holds a lock": """
+        import fcntl
+
+        lock, weights = open("cache.lock", "w"), 9.0
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for epoch in range(1, 9):
+            print(f"epoch {epoch} loss {(weights := train(weights))}")
+    """,
     "trains against the clock": """
         # A step is one slice of the time, so that a busy machine does not change their number.
         began, weights = time.monotonic(), 9.0

@@ -48,6 +48,16 @@ def test_pauses_and_evictions(project, name):
     assert any(trial.get("resumed") for trial in trials) == (name == "objective that saves all")
 
 
+@pytest.mark.parametrize(
+    "name", slow("keeps its best at a fixed path", "holds a port", "holds a lock")
+)
+def test_trials_that_share_something_are_not_kept_frozen(project, name):
+    expected = straight_through(project, name)
+    told = project.sweep("start", configure(project, name, **BUDGET)).stderr
+    assert values_of(project) == expected
+    assert "No trial is kept frozen" in told or "cannot be frozen, because it has locked" in told
+
+
 @pytest.mark.slow
 def test_a_script_that_trains_against_the_clock(project):
     expected = straight_through(project, "trains against the clock")

@@ -261,14 +261,15 @@ def test_another_number_that_differs_shows_that_the_runs_do_also_after_a_resume(
     assert outcomes(sweeps.run(objective, space=X, n_trials=9)) == ["complete"] * 9
 
 
-def test_times_and_echoed_parameters_clear_nothing_but_the_offered_line_does(sweeps):
+def test_times_and_echoed_parameters_clear_nothing_but_another_number_does(sweeps):
     def numbers(trial):
         varying = dict.fromkeys(("epoch_time", "tok/s", "samples_per_second"), 2.5 + trial.number)
         return {"rate": round(trial.params["x"], 3), "val_loss": 7.0, **varying}
 
     objective = with_other_numbers(numbers)
-    assert 'ignore_doubts=["same_runs"]' in sweeps.doubt(objective, space=X, n_trials=6)
-    assert len(sound(sweeps.run(objective, space=X, n_trials=6, ignore_doubts=["same_runs"]))) == 6
+    assert "print another number" in sweeps.doubt(objective, space=X, n_trials=6)
+    mended = with_other_numbers(lambda trial: {"loss": 1 + trial.params["x"] ** 2})
+    assert len(sound(sweeps.run(mended, space=X, n_trials=6))) == 6
 
 
 # Files that trials share.
@@ -304,12 +305,6 @@ def test_a_trial_that_feeds_on_another_does_not_count_and_the_first_is_kept(
     assert outcomes(sweeps.study.trials) == ["complete", "doubted"]
     trials = sweeps.run(lambda trial: trial.params["x"], space=X, n_trials=3)
     assert outcomes(trials) == ["complete", "doubted", "complete", "complete"]
-
-
-def test_a_doubt_about_a_shared_file_can_be_overruled(sweeps):
-    objective = reading("out/last.ckpt")
-    assert 'ignore_doubts=["shared_files"]' in sweeps.doubt(objective, space=X, n_trials=3)
-    assert len(sound(sweeps.run(objective, space=X, n_trials=3, ignore_doubts="shared_files"))) == 3
 
 
 def test_trials_that_share_a_checkpoint_side_by_side_both_do_not_count(sweeps):

@@ -141,13 +141,6 @@ def test_runs_that_are_copies_stop_the_confirmation_and_the_advice_works(sweeps,
     assert len(trials) == 3 and not read_confirmed(sweeps.study).result.ignores_seed
 
 
-def test_a_confirmation_of_copies_goes_on_once_its_doubt_is_overruled(sweeps):
-    unseeded = training(lambda x, seed: [x])
-    assert 'ignore_doubts=["unused_seed"]' in sweeps.doubt(unseeded, **COMMAND)
-    sweeps.run(unseeded, **COMMAND, ignore_doubts="unused_seed")
-    assert read_confirmed(sweeps.study).result.ignores_seed
-
-
 @pytest.mark.parametrize(
     "objective",
     [

@@ -66,8 +66,6 @@ class SharedFiles(p.Policy):
                 self._set_ups[t.number] = _SetUp(start, end, is_clear)
 
     def hear(self, news: p.News, sweep: p.Sweep) -> Iterator[m.Failed]:
-        if "shared_files" in self._settings.ignore_doubts:
-            return
         now = sweep.now + self._clock_offset
         match news:
             case m.Assigned(token):
@@ -133,4 +131,5 @@ class SharedFiles(p.Policy):
         else:
             how = f'`trial.dir`:\n  trial.dir / "{Path(path).name}"'
         fix = f"So trials feed on each other. Give each a folder of its own, through {how}"
-        return Doubt(f"{seen}\n{fix}", trials, guess="shared_files")
+        other = "If it is a download that is never written again, start the study anew."
+        return Doubt(f"{seen}\n{fix}\n{other}", trials)

@@ -92,7 +92,7 @@ class SameRuns(p.Policy):
         has_spare_budget: Callable[[], bool] | None = None,
     ) -> None:
         self._has_spare_budget = has_spare_budget
-        self._is_possible = "same_runs" not in settings.ignore_doubts
+        self._is_possible = True
         self._curve: dict[int, float] = {}
         self._first: TrialSnapshot | None = None
         self._complete: list[TrialSnapshot] = []
@@ -140,7 +140,7 @@ class SameRuns(p.Policy):
             moves = len(set(self._curve.values())) >= _MOVING_CURVE
             if self._is_possible and moves and len(curves) >= _SAME_RUNS:
                 ids = [TrialId(SEARCH, each.number) for each in others if each.steps]
-                yield m.Failed(Doubt(self._explain(len(curves)), ids, guess="same_runs"))
+                yield m.Failed(Doubt(self._explain(len(curves)), ids))
 
     def _compare(self, trial: TrialSnapshot) -> None:
         self._is_possible = self._is_possible and self._follows(trial.reports)
@@ -178,7 +178,9 @@ class SameRuns(p.Policy):
         return (
             f"{count} trials with different parameters were the very same run, at every step:\n"
             f"{shown}The script does not use its parameters. Check that their names and flags are"
-            " those that it reads, and that it does not overwrite them."
+            " those that it reads, and that it does not overwrite them. If the runs do differ,"
+            " show it: print another number, such as the training loss, in the metric's line, or"
+            " give one to `trial.log`."
         )
 
 

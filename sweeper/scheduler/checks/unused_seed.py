@@ -30,7 +30,7 @@ def check_seed(
     # A coarse metric may tie by chance, but hardly with several different values.
     values = {value for _, t in copies for value in (*t.reports.values(), *(t.values or ()))}
     is_sure = (len(copies) >= 2 and len(values) >= 3) or (len(copies) >= 4 and len(values) >= 2)
-    if not is_sure or "unused_seed" in settings.ignore_doubts:
+    if not is_sure:
         return
     if missing * statistics.fmean(t.seconds or 0 for _, t in copies) < _SECONDS_WORTH_SAVING:
         return
@@ -39,6 +39,7 @@ def check_seed(
         fix = "Pass `{seed}` to the script's flag for its seed, in `command`:\n  --seed {seed}"
     elif settings.command:
         fix = "Have the script seed its training with the seed that it is given."
+    fix += "\nIf the training has no randomness, it needs no `confirm`."
     shown = "".join(
         f"  trial {run.candidate} on seed {run.seed}: {show_values(trial.values or ())} again\n"
         for run, trial in copies

@@ -96,7 +96,7 @@ class ConfirmationRuns(p.Policy):
         assert self._planned
         for told in check_seed(self._settings, self._planned.searched, runs, len(self._missing)):
             ids = [TrialId(CONFIRMATION, run.number) for run in runs.values()]
-            yield m.Failed(Doubt(told, ids, guess="unused_seed"))
+            yield m.Failed(Doubt(told, ids))
 
     def _update(self) -> Mapping[Run, TrialSnapshot]:
         """Work out what is missing. Returns the ended runs that count."""

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sweeper_workers.protocol.job import MASKS, Job
 from sweeper_workers.protocol.orders import Freeze, NotFrozen, NowFrozen
-from sweeper_workers.system import LINUX, cuda_checkpoint, memory, processes, signals
+from sweeper_workers.system import LINUX, cuda_checkpoint, files, memory, processes, signals
 from sweeper_workers.system.gpu_users import gpu_users
 
 _PASSED = "passed"
@@ -61,6 +61,7 @@ class Freezer:
         self._members, self._measure, self._answer = members, measure, answer
         self._verdict = Path(job.scratch, f"cuda-checkpoint-{socket.gethostname()}")
         """Tells this machine's supervisors that the probe has passed, or else what went wrong."""
+        self._study = Path(job.scratch).resolve().parent
         self._order: Freeze | None = None
         self._is_suspended = False
         self._moved: int | None = None
@@ -107,9 +108,13 @@ class Freezer:
     def _freeze(self, order: Freeze, now: float) -> None:
         env = {**os.environ, **self._env}
         may_use_gpu = LINUX and env.get(MASKS[0]) != "" and not self._moved
-        users = gpu_users(self._members()) if may_use_gpu else set()
+        members = self._members()
+        users = gpu_users(members) if may_use_gpu else set()
+        locked = () if self._moved else files.locked_by(members)
         if not signals.SUSPEND or (order.on_gpu and not LINUX):
             self._refuse("this system cannot suspend it")
+        elif path := next((p for p in locked if not Path(p).is_relative_to(self._study)), None):
+            self._refuse(f"it has locked {path}, which the next trial may wait for")
         elif not users:
             self._suspend_tree()
         elif not order.on_gpu:

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from sweeper_workers.system import WINDOWS
@@ -58,3 +59,14 @@ def sync(path: Path) -> None:
                 raise
         finally:
             os.close(descriptor)
+
+
+def locked_by(pids: Iterable[int]) -> Iterator[str]:
+    """The files on which the processes hold a lock for writing. Only Linux tells."""
+    with contextlib.suppress(OSError):
+        locks = (line.split() for line in Path("/proc/locks").read_text().splitlines())
+        for pid in {int(row[4]) for row in locks if row[3] == "WRITE"}.intersection(pids):
+            for info in Path(f"/proc/{pid}/fdinfo").iterdir():
+                with contextlib.suppress(OSError):
+                    if " WRITE " in info.read_text():
+                        yield os.readlink(f"/proc/{pid}/fd/{info.name}")
