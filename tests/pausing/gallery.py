@@ -4,6 +4,7 @@ Each trains for 8 epochs on the parameter `x`, and notes each epoch in the file 
 """
 
 import os
+import sys
 import textwrap
 from pathlib import Path
 
@@ -202,7 +203,8 @@ def configure(project, name, /, **settings):
         return project.config(OBJECTIVES[name], **ranks | settings)
     project.write("script.py", BEGINNING + textwrap.dedent(COMMANDS[name]))
     metric = {"name": "loss", "step": "epoch"}
-    return project.config(command="python script.py {x} {trial_dir}", metric=metric, **settings)
+    command = f"{sys.executable} script.py {{x}} {{trial_dir}}"
+    return project.config(command=command, metric=metric, **settings)
 
 
 def values_of(project, study="sweeps/demo"):
