@@ -149,15 +149,14 @@ def test_an_unchanged_application_is_swept_and_the_commands_work_on_its_study(pr
 
 
 @pytest.mark.slow
-def test_a_confirmation_across_an_edit_of_the_config_says_so_and_then_begins_anew(project):
+def test_a_confirmation_across_an_edit_of_the_config_says_so_and_makes_its_runs_again(project):
     write_application(project)
     project.python("train.py", *MULTIRUN, "lr=choice(2)", *keys(name="demo", n_trials=1))
     project.sweep("confirm", "sweeps/demo", "--seeds", 2)
     project.write("conf/model/small.yaml", "width: 100")
-    mixed = project.sweep("confirm", "sweeps/demo", "--seeds", 3)
-    assert "config changed between these runs" in mixed.stdout
-    anew = json.loads(project.sweep("confirm", "sweeps/demo", "--json").stdout)
-    assert anew["candidates"][0]["values"] == [200] * 3
+    again = project.sweep("confirm", "sweeps/demo", "--seeds", 3, "--json")
+    assert "the runs from before are made again" in again.stderr
+    assert json.loads(again.stdout)["candidates"][0]["values"] == [200] * 3
 
 
 @pytest.mark.slow
