@@ -18,6 +18,8 @@ from sweeper_workers.protocol.job import Metric
 class Trial:
     """Stands in for the client and the coordinator, across the attempts at one trial."""
 
+    connection = SimpleNamespace(tell=lambda remark: None)
+
     def __init__(self, folder, *names, final_step=None, **options):
         self.metrics = [Metric(name=name, **options) for name in names]
         self.files, self.checkpoints = Path(folder, "files"), Path(folder, "checkpoints")
