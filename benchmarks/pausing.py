@@ -25,14 +25,19 @@ ROOM = 3750 * 2**20
 """Three trials of 1 GiB, and Sweeper's own processes."""
 
 
+def now():
+    """Unlike `time.monotonic`, this includes the frozen time."""
+    return time.clock_gettime(time.CLOCK_MONOTONIC)
+
+
 def train(trial, step):
     for number in range(1, STEPS + 1):
         trial.report(step() + trial.suggest_float("x", 0, 1) + 1 / number, number)
-        asked = time.monotonic()
+        asked = now()
         if trial.should_prune():
             raise optuna.TrialPruned
         with open("steps", "a") as file:
-            print(json.dumps([trial.number, number, asked, time.monotonic()]), file=file)
+            print(json.dumps([trial.number, number, asked, now()]), file=file)
     return trial.params["x"]
 
 
@@ -46,7 +51,7 @@ def small(trial):
         model(torch.randn(64, 32)).square().mean().backward()
         optimizer.step()
         with open("asked", "a") as file:
-            print(time.monotonic(), file=file)
+            print(now(), file=file)
         return 0
 
     return train(trial, step)
@@ -66,12 +71,12 @@ def times():
     frozen, thawed, send, take = [], [], LocalLauncher.send, LocalLauncher.take
 
     def timed_send(self, order):
-        thawed.extend([time.monotonic()] * (isinstance(order, Thaw) and order.takes_slot))
+        thawed.extend([now()] * (isinstance(order, Thaw) and order.takes_slot))
         send(self, order)
 
     def timed_take(self, readable):
         events = take(self, readable)
-        frozen.extend(time.monotonic() for each in events if isinstance(each, NowFrozen))
+        frozen.extend(now() for each in events if isinstance(each, NowFrozen))
         return events
 
     LocalLauncher.send, LocalLauncher.take = timed_send, timed_take

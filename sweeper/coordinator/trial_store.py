@@ -206,9 +206,7 @@ class TrialStore:
     def _prepare_folder(self, trial: OpenTrial, task: m.AssignTrial) -> Verdict | None:
         """Make the folder ready, and work out the derived values, which may look into it."""
         folder, settings, record = trial.folder, self.opened.settings, task.record
-        # What a script saved for itself may lack a part of its state, so it serves no pause.
-        lacks_checkpoint = task.before.was_paused_last and not has_own_checkpoint(folder)
-        if task.before.starts_over or lacks_checkpoint:
+        if _starts_over(trial, task.before):
             set_files_aside(folder, record.attempts)
         folder.files.mkdir(parents=True, exist_ok=True)
         if isinstance(task.trial, TrialSpec):
@@ -246,7 +244,9 @@ class TrialStore:
             step_limit=storages.step_limit(self.study),
             carried=self.hooks.carried.read() if self.hooks.carried else {},
         )
-        self.events.append(m.Assigned(task.launched.token, assignment, record))
+        self.events.append(
+            m.Assigned(task.launched.token, assignment, record, _starts_over(trial, task.before))
+        )
         earlier_output = folder.log.stat().st_size if record.attempts > 1 else 0
         self.show(events.AttemptBegan(self._describe(stored), earlier_output))
 
@@ -420,3 +420,8 @@ class TrialStore:
         if continued:
             self.opened.warnings.append("with no `budget`, every paused trial is now continued")
         return told
+
+
+def _starts_over(trial: OpenTrial, record: Record) -> bool:
+    """What a script saved for itself may lack a part of its state, so it serves no pause."""
+    return record.starts_over or (record.was_paused_last and not has_own_checkpoint(trial.folder))

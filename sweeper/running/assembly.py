@@ -24,6 +24,7 @@ from sweeper.launchers.local import LocalLauncher
 from sweeper.objective.source import Source
 from sweeper.running.program import Program
 from sweeper.scheduler.checks.edits import EditedCode
+from sweeper.scheduler.checks.outside_state import OutsideState
 from sweeper.scheduler.checks.shared_files import SharedFiles
 from sweeper.scheduler.core import SchedulerSettings
 from sweeper.scheduler.policies.freezing import FreezingChecks
@@ -118,6 +119,7 @@ class Run:
         freezing = FreezingChecks(study.trials, settings.max_step, may_freeze=may_freeze)
         retries = Retries(settings.retries, settings.command is not None)
         self.scheduler.policies += [self.gpus, freezing, retries, *checks, *policies]
+        self.scheduler.policies.append(OutsideState(is_command=settings.command is not None))
         identity, scratch = f"{opened.cwd} {program.identity}", str(opened.folder.scratch)
         context = LaunchContext(identity, version, scratch)
         with ExitStack() as stack:

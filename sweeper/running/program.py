@@ -73,6 +73,7 @@ class Program:
             limits=settings.limits,
             switches=switches.read() if self.in_python else Switches(),
             ranks=settings.ranks_per_trial,
+            may_pause=bool(settings.budget),
             fork=CAN_FORK and settings.start_method != "spawn",
             own_packages=own_packages(objective),
             clues=CLUES,

@@ -133,6 +133,8 @@ class Assigned:
     token: str
     assignment: Assignment
     record: Record
+    starts_over: bool = False
+    """The files of the trial's earlier attempts have been set aside."""
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Trial:
         self.assignment = SimpleNamespace(
             attempt=0,
             checkpoints=str(self.checkpoints),
+            log=str(Path(folder, "output.log")),
             directions=["minimize"] * max(1, len(names)),
             final_step=final_step,
         )

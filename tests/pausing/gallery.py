@@ -28,6 +28,19 @@ def load(*fresh):
     return json.loads(saved.read_text()) if saved.exists() else fresh
 """
 
+# A step is one slice of the time, so that a busy machine does not change their number.
+CLOCK = """
+    from datetime import datetime
+
+    began, weights = NOW, 9.0
+    for epoch in range(1, 9):
+        if NOW > began + 0.2 * epoch + 3:
+            break
+        time.sleep(max(0, began + 0.2 * epoch - NOW))
+        weights = train(weights)
+        print(f"epoch {epoch} loss {weights}")
+"""
+
 COMMANDS = {
     "saves nothing": """
         weights = 9.0
@@ -93,14 +106,20 @@ COMMANDS = {
         for epoch in range(1, 9):
             print(f"epoch {epoch} loss {(weights := train(weights))}")
     """,
-    "trains against the clock": """
-        # A step is one slice of the time, so that a busy machine does not change their number.
-        began, weights = time.monotonic(), 9.0
+    "trains against the clock": CLOCK.replace("NOW", "time.monotonic()"),
+    "trains against the calendar": CLOCK.replace("NOW", "datetime.now().timestamp()"),
+    "has a watchdog": """
+        weights, late = 9.0, []
+        signal.signal(signal.SIGALRM, lambda *_: late.append(1))
         for epoch in range(1, 9):
-            if time.monotonic() > began + 0.4 * (epoch + 6):
-                break
-            time.sleep(max(0, began + 0.4 * epoch - time.monotonic()))
-            weights = train(weights)
+            signal.alarm(60)
+            print(f"epoch {epoch} loss {(weights := train(weights)) + len(late)}")
+    """,
+    "resumes from a path of its own": """
+        saved = pathlib.Path(f"state-{x}")
+        done, weights = load(0, 9.0)
+        for epoch in range(done + 1, 9):
+            save(epoch, weights := train(weights))
             print(f"epoch {epoch} loss {weights}")
     """,
     "data loader workers": """

@@ -1,5 +1,6 @@
 """Whatever is done to a trial, its stored value is that of an uninterrupted run."""
 
+import json
 import signal
 import time
 
@@ -49,28 +50,38 @@ def test_pauses_and_evictions(project, name):
 
 
 @pytest.mark.parametrize(
-    "name", slow("keeps its best at a fixed path", "holds a port", "holds a lock")
+    "name", slow("keeps its best at a fixed path", "holds a port", "holds a lock", "has a watchdog")
 )
-def test_trials_that_share_something_are_not_kept_frozen(project, name):
+def test_a_trial_that_freezing_would_disturb_is_not_kept_frozen(project, name):
     expected = straight_through(project, name)
     told = project.sweep("start", configure(project, name, **BUDGET)).stderr
     assert values_of(project) == expected
-    assert "No trial is kept frozen" in told or "cannot be frozen, because it has locked" in told
+    assert "No trial is kept frozen" in told or "cannot be frozen, because it" in told
 
 
-@pytest.mark.slow
-def test_a_script_that_trains_against_the_clock(project):
-    expected = straight_through(project, "trains against the clock")
-    configure(project, "trains against the clock", **BUDGET)
+@pytest.mark.parametrize("step", slow("epoch", None))
+def test_a_trial_that_cannot_be_made_to_start_over_stops_the_sweep(project, step):
+    config = configure(project, "resumes from a path of its own", **BUDGET)
+    config.write_text(config.read_text().replace('"epoch"', json.dumps(step)))
+    told = project.python("-c", SWEEP_WITHOUT_MEMORY, "start", config, status=2).stderr
+    assert "from files outside its folder" in told and "{trial_dir}" in told
+    assert not any(trial.get("resumed") for trial in project.trials())
+
+
+@pytest.mark.parametrize("clock", slow("clock", "calendar"))
+def test_a_script_with_a_deadline(project, clock):
+    expected = straight_through(project, f"trains against the {clock}")
+    configure(project, f"trains against the {clock}", **BUDGET)
     sweep = project.start()
-    wait_for(sweep, lambda: "trial 1 paused" in sweep.output())
+    wait_for(sweep, lambda: "trial 1 started" in sweep.output())
     # Its own trials would take too long to make the deadline of the frozen ones pass.
     sweep.send_signal(signal.SIGSTOP)
-    wait_until(lambda: any(is_older_than(each, 8) for each in frozen(project)))
+    wait_until(lambda: any(is_older_than(each, 6) for each in frozen(project)))
     sweep.send_signal(signal.SIGCONT)
     assert sweep.wait() == 0
     assert values_of(project) == expected
-    assert "No trial is kept frozen" in sweep.output()
+    assert (steps_trained() == 3 * 8) == (clock == "clock")
+    assert ("No trial is kept frozen" in sweep.output()) == (clock == "calendar")
 
 
 def is_older_than(process, seconds):

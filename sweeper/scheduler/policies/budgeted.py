@@ -248,7 +248,7 @@ class BudgetedSearch(p.Policy):
         if not (finalists or protected or self._has_result):
             # Going over the budget is better than ending with no model.
             return sorted(contenders, key=self.costs.to_finish)[:1]
-        return finalists[: max(self.slots - protected, 1)]
+        return finalists[: max(max(self.slots, len(ledger.running)) - protected, 1)]
 
     def _pauses(self, number: int, drawing: int) -> bool:
         """Whether a running trial should give up its slot now."""

@@ -85,7 +85,7 @@ class Scores:
         self._history = History(file, metrics, has_files=is_rerun and holds_files(client.files))
         self._old_reports: dict[int, float] = {}
         self._old_logged: dict[str, list[float]] = {}
-        self._is_wandb_file = self._uses_wandb = False
+        self._is_wandb_file = self._uses_wandb = self._has_read = False
         self._first_opening: str | None = None
         self._summary: dict[str, float] = {}
         self._first_read: list[tuple[str, Reading]] = []
@@ -204,7 +204,27 @@ class Scores:
                 if not self._report(series, reading):
                     self._log(series, reading)
 
+    def _check_first_count(self, reading: Reading) -> None:
+        """Counted steps do not show the scheduler that a trial in an empty folder has resumed."""
+        self._has_read, file = True, Path(self._client.assignment.log).with_name("first-count.json")
+        if self._history.has_files or not (reading.is_counted and reading.position):
+            return
+        with contextlib.suppress(OSError, ValueError):
+            if self._client.assignment.attempt == 1 or not file.exists():
+                file.write_text(json.dumps(reading.position))
+            first, now = json.loads(file.read_text()), reading.position
+            names = first.keys() & now.keys()
+            if names and all(first[n] < now[n] >= 2 * first[n] for n in names):
+                self._client.doubt(
+                    "it was to start over, but went on from files outside its folder, at"
+                    f" `{reading.line}`\nThey may lack a part of its state, such as its best value."
+                    " To mend that, pass the script's flag for that folder in `command`:\n"
+                    "  --output-dir {trial_dir}"
+                )
+
     def _keep(self, series: _Series, readings: Sequence[Reading]) -> list[Reading]:
+        if readings and not (self._has_read or self.is_stopping):
+            self._check_first_count(readings[0])
         try:
             return [self._history.add(series.index, reading) for reading in readings]
         except CannotGoOn:

@@ -104,6 +104,7 @@ class Job(Message):
     limits: Limits = Limits()
     ranks: int = 1
     fork: bool = True
+    may_pause: bool = False
     own_packages: tuple[str, ...] = ()
     """The user's code, even if it is installed like a library."""
     clues: tuple[str, ...] = ()

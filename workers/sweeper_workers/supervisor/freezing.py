@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import os
 import socket
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from sweeper_workers.command.site import sweeper_clock
 from sweeper_workers.protocol.job import MASKS, Job
 from sweeper_workers.protocol.orders import Freeze, NotFrozen, NowFrozen
 from sweeper_workers.system import LINUX, cuda_checkpoint, files, memory, processes, signals
@@ -68,6 +70,19 @@ class Freezer:
         """The process whose GPU memory is on the host, or on its way there or back."""
         self._peak_before_move = 0
         self.call: _DriverCall | None = None
+        self._suspended_at = self._frozen_time = 0
+        self._clock = os.memfd_create("frozen time") if LINUX and job.may_pause else None
+        self.variables: dict[str, str] = {}
+        """What the attempt's processes need in their environment."""
+        if self._clock is not None:
+            os.ftruncate(self._clock, sweeper_clock.FORMAT.size)
+            self.variables[sweeper_clock.FILE_VARIABLE] = f"/proc/{os.getpid()}/fd/{self._clock}"
+
+    def close(self) -> None:
+        if self.call:
+            self.call.end()
+        if self._clock is not None:
+            os.close(self._clock)
 
     @property
     def is_frozen(self) -> bool:
@@ -81,6 +96,9 @@ class Freezer:
         self._order = None
         if self._is_suspended:
             self._is_suspended = False
+            self._frozen_time += time.monotonic_ns() - self._suspended_at
+            if self._clock is not None:
+                os.pwrite(self._clock, sweeper_clock.FORMAT.pack(self._frozen_time), 0)
             processes.send_signal(sorted(self._members(), reverse=True), signals.CONTINUE)
 
     def cancel(self) -> bool:
@@ -115,6 +133,8 @@ class Freezer:
             self._refuse("this system cannot suspend it")
         elif path := next((p for p in locked if not Path(p).is_relative_to(self._study)), None):
             self._refuse(f"it has locked {path}, which the next trial may wait for")
+        elif not self._moved and any(map(signals.handles_alarm, members)):
+            self._refuse("it may have set an alarm, which would go off")
         elif not users:
             self._suspend_tree()
         elif not order.on_gpu:
@@ -138,7 +158,7 @@ class Freezer:
         while new := self._members() - suspended:  # A process may fork until it is suspended.
             processes.send_signal(sorted(new), signals.SUSPEND)
             suspended |= new
-        frozen = self._measure()
+        self._suspended_at, frozen = time.monotonic_ns(), self._measure()
         if self._moved:  # A peak says what a running trial needs, which has no such copy.
             frozen = frozen.model_copy(update={"peak_memory": self._peak_before_move})
         self._answer(frozen)

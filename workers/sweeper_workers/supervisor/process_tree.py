@@ -94,7 +94,7 @@ class ProcessTree:
         environments = _torchrun_environments(len(ranks)) if len(ranks) > 1 else [{}]
         port = self._listen_for_waits()
         for rank, env in zip(ranks, environments, strict=True):
-            changes = {"env": self._order.env | env, "wait_port": port}
+            changes = {"env": self._order.env | self.freezer.variables | env, "wait_port": port}
             rank.channel.send(self._order.model_copy(update=changes))
         self._cpu_time = time.process_time()
         self._watch = LimitWatch(self._job.limits, now, guards_container=bool(_container()))
@@ -184,8 +184,7 @@ class ProcessTree:
 
     def close(self) -> None:
         self._output.close()
-        if self.freezer.call:
-            self.freezer.call.end()
+        self.freezer.close()
         if self._waits:
             self._waits.close()
         for rank in self.ranks:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import contextlib
 import faulthandler
 import os
 import signal
@@ -161,3 +162,13 @@ def signal_main_thread(number: int) -> None:
         _thread.interrupt_main(signal.Signals(number))
     else:
         signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+
+def handles_alarm(pid: int) -> bool:
+    """Whether the process is a Python with a handler for SIGALRM. Only Linux tells."""
+    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/status", "rb") as file:
+        caught = int(file.read().split(b"SigCgt:")[1].split()[0], 16)
+        is_python = "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+        # A shell has handlers for most signals.
+        return is_python and bool(caught >> (signal.SIGALRM - 1) & 1)
+    return False

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from sweeper_workers.command import script
 from sweeper_workers.command.objective import CommandRun
 from sweeper_workers.command.scores import Pruned
-from sweeper_workers.command.site import sweeper_watch
+from sweeper_workers.command.site import sweeper_clock, sweeper_watch
 from sweeper_workers.protocol.job import MASKS, TRIAL_VARIABLE, Command, Pickled
 from sweeper_workers.protocol.messages import Result
 from sweeper_workers.protocol.orders import (
@@ -108,6 +108,7 @@ class Runner:
             tempfile.tempdir = None  # The folder that the fork server chose has been cleaned away.
         self._rank = int(order.env.get("RANK", 0))
         self._watch.install()
+        sweeper_clock.install()
 
     def _attempt(self) -> Result:
         try:

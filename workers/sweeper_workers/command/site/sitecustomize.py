@@ -199,6 +199,7 @@ def _run_the_hidden_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     _watch: Any = importlib.import_module("sweeper_watch")
     _watch.install()
+    importlib.import_module("sweeper_clock").install()
     sys.meta_path.insert(0, _finder := _Finder())
     _finder.adapters["argparse"] = _watch.adapt_argparse
     _run_the_hidden_sitecustomize()
