@@ -63,7 +63,7 @@ def large(trial):
 
 
 def sweep(objective, budget):
-    Sweeper(objective, budget=budget, max_step=STEPS, seed=0, quiet=True).run()
+    Sweeper(objective, budget=budget, max_step=STEPS, seed=0, sampler="random", quiet=True).run()
     return [json.loads(line) for line in Path("steps").read_text().splitlines()]
 
 

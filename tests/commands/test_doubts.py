@@ -115,7 +115,9 @@ def test_a_flag_that_the_script_reads_in_a_second_step_is_no_doubt(project, use)
     assert outcomes(trials) == ["complete"]
 
 
-@pytest.mark.parametrize("storage", [None, "sqlite:///study.db"])
+@pytest.mark.parametrize(
+    "storage", [None, pytest.param("sqlite:///study.db", marks=pytest.mark.slow)]
+)
 def test_the_values_of_identical_runs_are_withdrawn_from_the_storage(project, storage):
     source = """
         for epoch in range(1, 5):
@@ -132,7 +134,9 @@ def test_the_values_of_identical_runs_are_withdrawn_from_the_storage(project, st
     assert load_study("sweeps/demo").best_value == min(t["params"]["x"] for t in trials[5:]) + 0.25
 
 
-@pytest.mark.parametrize("storage", [None, "sqlite:///study.db"])
+@pytest.mark.parametrize(
+    "storage", [None, pytest.param("sqlite:///study.db", marks=pytest.mark.slow)]
+)
 def test_a_climbing_metric_asks_for_its_direction_and_keeps_its_trial(project, storage):
     source = """
         for epoch in range(1, 5):

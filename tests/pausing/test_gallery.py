@@ -25,8 +25,13 @@ def slow(*names, marks=()):
 
 ORDINARY = [
     "forgets its count",
-    "objective that returns early",
-    *slow("saves nothing", "saves all", "forgets its best", "ends well on SIGTERM"),
+    *slow(
+        "objective that returns early",
+        "saves nothing",
+        "saves all",
+        "forgets its best",
+        "ends well on SIGTERM",
+    ),
     *slow("objective that saves all"),
     *slow("data loader workers", "DDP", "Stable-Baselines3", marks=[needs_torch]),
 ]
@@ -94,7 +99,7 @@ def frozen(project):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-@pytest.mark.parametrize("name", [*slow("saves nothing", "saves all"), "objective that saves all"])
+@pytest.mark.parametrize("name", slow("saves nothing", "saves all", "objective that saves all"))
 def test_interruptions(project, name, number):
     expected = straight_through(project, name)
     configure(project, name, **BUDGET)

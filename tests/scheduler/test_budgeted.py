@@ -199,7 +199,7 @@ def test_a_budget_in_trainings_ends_with_a_result_and_is_kept(objective, total, 
         assert sweep.trainings <= total + repeated + 1e-9
 
 
-@quick
+@settings(quick, max_examples=30)
 @given(objectives, totals, slots, st.booleans(), seeds)
 def test_a_budget_in_seconds_ends_with_a_result_and_on_time(objective, total, slots, told, seed):
     objective.short = 0
