@@ -212,7 +212,8 @@ class Scheduler:
                 return
             if frozen and not (frozen.phase is AttemptPhase.FROZEN and frozen.has_left_slot):
                 return  # It can go on in a moment, and must not lose its turn.
-        if stranded and not self.sweep.attempts and all(a.released is None for a in paused):
+        is_settled = all(each.has_left_slot and each.released is None for each in paused)
+        if stranded and is_settled and not self.sweep.attempts:
             self._pauses.release(stranded[0])  # No slot that it could use will come free.
 
     def _paused_attempt(self, work: Work | Upcoming) -> Attempt | None:

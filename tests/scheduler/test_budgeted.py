@@ -345,6 +345,25 @@ def test_the_least_promising_frozen_trial_goes_first_and_no_trial_starts_until_i
     assert sweep.fill_a_slot()
 
 
+def test_a_frozen_trial_waits_for_its_slot_while_another_is_being_frozen_there():
+    sweep = Sweep(Objective(), 10, slots=2, n_trials=3)
+    first, second = (sweep.fill_a_slot() for _ in range(2))
+    sweep.begin(first), sweep.begin(second)
+    sweep.ask(first, wire.Report(step=1, value=0.1))
+    assert sweep.should_prune(first) is None
+    third = sweep.fill_a_slot()
+    sweep.begin(third)
+    sweep.ask(third, wire.Report(step=1, value=0.5))
+    sweep.end(third, failed(link("ValueError", "it failed")))
+    sweep.ask(second, wire.Report(step=1, value=0.9))
+    # The launcher never hears of this pause, so the second keeps the slot that the first needs.
+    sweep.search.slots, asked = 1, m.IncomingRequest(second, wire.ShouldPrune(rank=None))
+    sweep.scheduler.handle(asked, sweep.now)
+    assert second in sweep.scheduler.sweep.paused
+    sweep.tell(m.SlotFree("elsewhere", seed=0))
+    assert sweep.frozen == [first]
+
+
 @pytest.mark.parametrize("most_frozen", [0, 1])
 def test_starting_over_is_counted_and_told(most_frozen):
     sweep = Sweep(Objective(saves_every=None, most_frozen=most_frozen), 10).run()
