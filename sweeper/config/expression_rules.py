@@ -1,4 +1,4 @@
-"""Checks `derived` and `require` against the space, so that a mistake costs no trial."""
+"""Checks `derived`, `require` and `max_step` against the space, so that a mistake costs no trial."""
 
 from __future__ import annotations
 
@@ -26,6 +26,9 @@ OF_THE_TRIAL = {"trial_dir": "trial", "trial_number": 1, "seed": 1}
 """The names that every expression may use, each with a value that stands in for a trial's."""
 DRAWS_FOR_REQUIRE = 10_000
 _DRAWS_FOR_DERIVED = 30
+_ONLY_PARAMETERS = (
+    "is checked before there is a trial, so it can use only parameters; remove the rest"
+)
 
 
 def check_expressions(
@@ -48,11 +51,15 @@ def check_expressions(
         _check_require(settings, space, mistakes)
         if len(mistakes) == before:
             _check_derived(settings, space, mistakes)
+        if len(mistakes) == before:
+            _check_max_step(settings, space, mistakes)
 
 
 def _by_path(settings: Settings) -> Iterator[tuple[KeyPath, Expression]]:
     yield from ((("derived", name), each) for name, each in settings.derived.items())
     yield from ((("require", index), each) for index, each in enumerate(settings.require))
+    if isinstance(settings.max_step, Expression):
+        yield ("max_step",), settings.max_step
 
 
 def _fix_for(name: str, known: Collection[str]) -> str:
@@ -77,6 +84,12 @@ def _random_params(space: Space, needed: Collection[str]) -> Iterator[dict[str, 
         yield real_values(part, drawn)
 
 
+def _needs_a_trial(expression: Expression, derived: Mapping[str, Expression], space: Space) -> bool:
+    needed = needed_by([expression], derived)
+    used = (expression, *(e for name, e in derived.items() if spelling_of(name) in needed))
+    return bool(needed & OF_THE_TRIAL.keys() - {*space}) or any(each.reads_disk for each in used)
+
+
 def _check_require(settings: Settings, space: Space, mistakes: Mistakes) -> None:
     required, derived, before = settings.requirements, settings.derived, len(mistakes)
     if not required.expressions:
@@ -85,11 +98,8 @@ def _check_require(settings: Settings, space: Space, mistakes: Mistakes) -> None
         mistakes.add(("require",), "cannot go with a BruteForceSampler; use `sampler: grid`")
     for index, expression in enumerate(required.expressions):
         needed = needed_by([expression], derived)
-        used = (expression, *(e for name, e in derived.items() if spelling_of(name) in needed))
-        of_the_trial = needed & OF_THE_TRIAL.keys() - {*space}
-        if of_the_trial or any(each.reads_disk for each in used):
-            message = "is checked before there is a trial, so it can use only parameters"
-            mistakes.add(("require", index), f"{message}; remove the rest")
+        if _needs_a_trial(expression, derived, space):
+            mistakes.add(("require", index), _ONLY_PARAMETERS)
             continue
         sample = list(itertools.islice(_random_params(space, needed), _DRAWS_FOR_DERIVED))
         failures = [_failure_of(required.value_of, expression, params) for params in sample]
@@ -125,6 +135,22 @@ def _check_derived(settings: Settings, space: Space, mistakes: Mistakes) -> None
     ]
     if failure := _worth_refusing(failures):
         mistakes += failure.mistakes
+
+
+def _check_max_step(settings: Settings, space: Space, mistakes: Mistakes) -> None:
+    if not isinstance(expression := settings.max_step, Expression):
+        return
+    if _needs_a_trial(expression, settings.derived, space):
+        mistakes.add(("max_step",), _ONLY_PARAMETERS)
+        return
+    draws = _random_params(space, needed_by([expression, *settings.require], settings.derived))
+    allowed = itertools.filterfalse(
+        settings.requirements.first_unmet, itertools.islice(draws, 1000)
+    )
+    for params in itertools.islice(allowed, _DRAWS_FOR_DERIVED):
+        if failure := _failure_of(Settings.checked_max_step_for, settings, params):
+            mistakes.add(("max_step",), failure.mistakes[0].message)
+            return
 
 
 def _failure_of(function: Any, what: object, params: Mapping[str, Any]) -> Invalid | None:

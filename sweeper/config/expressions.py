@@ -1,4 +1,4 @@
-"""The expressions of `derived` and `require`: a small part of Python that can run no other code."""
+"""The expressions in a config: a small part of Python that can run no other code."""
 
 from __future__ import annotations
 
@@ -190,6 +190,15 @@ def derive(
     return {name: found[name] for name in derived if name in found}
 
 
+def evaluate_for(
+    expression: Expression, params: Mapping[str, Any], derived: Mapping[str, Expression]
+) -> Any:
+    """The value for these parameters, before there is a trial. Raises `Absent` or `Invalid`."""
+    needed = needed_by([expression], derived)
+    used = {name: each for name, each in derived.items() if spelling_of(name) in needed}
+    return expression.evaluate({**params, **derive(used, params)})
+
+
 @dataclass(frozen=True)
 class Requirements:
     """The expressions of `require`, with the derived values that they may name."""
@@ -210,9 +219,7 @@ class Requirements:
     def value_of(
         self, expression: Expression, params: Mapping[str, Any], if_absent: bool | None = True
     ) -> Any:
-        needed = needed_by([expression], self.derived)
-        derived = {name: e for name, e in self.derived.items() if spelling_of(name) in needed}
         try:
-            return expression.evaluate({**params, **derive(derived, params)})
+            return evaluate_for(expression, params, self.derived)
         except Absent:
             return if_absent

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,8 +35,10 @@ from sweeper.config.command import (
     read_micro_batch_of,
 )
 from sweeper.config.expressions import (
+    Absent,
     Expression,
     Requirements,
+    evaluate_for,
     needed_by,
     read_expression,
     spelling_of,
@@ -62,6 +65,8 @@ from sweeper.config.secrets import HIDDEN, hide_password
 from sweeper.config.space import (
     Choices,
     Dimension,
+    draw_params,
+    middle_of,
     optional_names,
     read_choices,
     read_params,
@@ -235,6 +240,15 @@ def read_budget(value: object) -> BudgetSize:
     if not seconds:
         raise expected("a number of full trainings, such as 10x, or a time, such as 8h", value)
     return BudgetSize("seconds", seconds)
+
+
+def _max_step(value: object) -> int | Expression:
+    if isinstance(value, str | Expression):
+        try:
+            float(value if isinstance(value, str) else value.text)
+        except ValueError:
+            return read_expression(value)
+    return whole(1)(value)
 
 
 def _path(value: object) -> str:
@@ -452,7 +466,7 @@ class Settings(Frozen):
         _read(read_budget),
         Trait.STEERABLE | Trait.SEARCH_ONLY | Trait.SWEEP_ONLY,
     ] = None
-    max_step: Annotated[int | None, _read(whole(1)), Trait.SEARCH_ONLY | Trait.SWEEP_ONLY] = None
+    max_step: Annotated[int | Expression | None, _read(_max_step)] = None
     defaults: Annotated[
         dict[str, Any],
         _read(mapping(readers.data)),
@@ -539,6 +553,51 @@ class Settings(Frozen):
     @property
     def requirements(self) -> Requirements:
         return Requirements(self.require, self.derived)
+
+    @property
+    def plain_max_step(self) -> int | None:
+        """`max_step` if it is a number, which is then no trial's own length."""
+        return self.max_step if isinstance(self.max_step, int) else None
+
+    @property
+    def unit_max_step(self) -> int | None:
+        """The `max_step` of the training that `10x` counts in.
+
+        For an expression, that has `defaults`, and the middle of the space for what they leave out.
+        """
+        if not isinstance(self.max_step, Expression):
+            return self.max_step
+        space, defaults = self.space, self.defaults
+        drawn = draw_params(space, lambda name: defaults.get(name, middle_of(space[name])))
+        # The middle may break `require`, and so give a length that is no whole number.
+        with suppress(Absent, Invalid):
+            length = evaluate_for(self.max_step, real_values(space, drawn), self.derived)
+            return whole(1)(round(readers.number(length)))
+        return None
+
+    def max_step_for(self, params: Mapping[str, Any]) -> int | None:
+        """What the expression gives for these real parameters, if there is one and it can."""
+        with suppress(Invalid):
+            return self.checked_max_step_for(params)
+        return None
+
+    def checked_max_step_for(self, params: Mapping[str, Any]) -> int | None:
+        """None without an expression, or without a parameter that it needs. Raises `Invalid`."""
+        if not isinstance(self.max_step, Expression):
+            return None
+        try:
+            length = evaluate_for(self.max_step, params, self.derived)
+        except Absent:
+            return None
+        if isinstance(length, float) and math.isclose(length, round(length), rel_tol=1e-12):
+            length = round(length)
+        if type(length) is int and 1 <= length <= readers.MAX_WHOLE:
+            return length
+        fix = "round it with `ceil(...)`" if type(length) is float and length > 0 else "mend it"
+        raise Invalid(
+            f"`{self.max_step.text}` gives {shown(length)}, and a step is a whole number of 1 or"
+            f" more; {fix}"
+        )
 
     def read_params(self, params: Mapping[str, Any]) -> dict[str, Any]:
         """Parameters that the user chose, as the sampler would draw them. Raises `Invalid`."""

@@ -488,6 +488,20 @@ def draw_params(space: Space, draw: Callable[[str], Any]) -> dict[str, Any]:
     return drawn
 
 
+def middle_of(dimension: Dimension) -> Any:
+    """What the sampler would draw halfway along the range, or through the choices."""
+    distribution = dimension.distribution
+    if isinstance(distribution, CategoricalDistribution):
+        choices: list[Any] = list(distribution.choices)
+        with suppress(TypeError):
+            choices = sorted(choices)
+        return choices[(len(choices) - 1) // 2]
+    assert isinstance(distribution, IntDistribution | FloatDistribution)
+    low, high, step = distribution.low, distribution.high, distribution.step
+    middle = math.sqrt(low * high) if distribution.log else (low + high) / 2
+    return low + round((middle - low) / step) * step if step else middle
+
+
 def real_values(space: Space, drawn: Mapping[str, Any]) -> dict[str, Any]:
     """What a trial gets for these draws. A name that the space lacks keeps its value."""
     return {n: space[n].given(drawn).value_of(v) if n in space else v for n, v in drawn.items()}

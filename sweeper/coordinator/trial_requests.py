@@ -26,7 +26,7 @@ from sweeper.scheduler.specs import TrialId
 from sweeper.storage import internals
 from sweeper.study.layout import TrialFolder
 from sweeper.study.metrics import latest_reports, read_measurements
-from sweeper.study.record import RECORD_KEY, Ladder, Outcome
+from sweeper.study.record import RECORD_KEY, Ladder, Outcome, Record
 from sweeper.views import events
 from sweeper_workers.protocol import messages
 from sweeper_workers.protocol.messages import Answer, Refusal, Reply
@@ -93,7 +93,7 @@ class TrialRequestHandler:
             case messages.GetFallback():
                 return self._choose_fallback(trial, request, task)
             case messages.Read(what=what):
-                return base64.b64encode(pickle.dumps(self._read(trial, what))).decode()
+                return base64.b64encode(pickle.dumps(self._read(trial, what, task.record))).decode()
             case messages.SetUserAttr(of=of, key=key, value=value):
                 (trial.live if of == "trial" else self._study).set_user_attr(key, value)
             case messages.SetSystemAttr():
@@ -144,10 +144,11 @@ class TrialRequestHandler:
                 internals.id_of(trial.live), key, request.value
             )
 
-    def _read(self, trial: OpenTrial, what: messages.Readable) -> Any:
+    def _read(self, trial: OpenTrial, what: messages.Readable, record: Record) -> Any:
         study = self._study
         readers: dict[str, Callable[[], Any]] = {
             "params": lambda: trial.params | trial.derived_values,
+            "max_step": lambda: record.max_step or self._store.opened.settings.plain_max_step,
             "reports": lambda: _reports(trial),
             "logged": lambda: _logged(trial),
             "trial": lambda: internals.storage_of(study).get_trial(internals.id_of(trial.live)),

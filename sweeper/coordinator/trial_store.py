@@ -218,10 +218,16 @@ class TrialStore:
         except Invalid as invalid:
             (_, name), message, _ = invalid.mistakes[0]
             return Verdict(Outcome.ERROR, reason=f"derived.{name}: {message}", cause=str(name))
+        try:
+            settings.checked_max_step_for(trial.params)
+        except Invalid as invalid:
+            reason = f"max_step: {invalid.mistakes[0].message}"
+            return Verdict(Outcome.ERROR, reason=reason, cause="max_step")
         return None
 
     def _begin_attempt(self, trial: OpenTrial, task: m.AssignTrial) -> None:
         folder, record, settings = trial.folder, task.record, self.opened.settings
+        record = record.but(max_step=record.max_step or settings.max_step_for(trial.params))
         self._store(trial, record)
         stored = self._stored(trial)
         self.mirror.follow(stored)

@@ -80,7 +80,7 @@ class Run:
                 command=settings.command is not None,
                 ranks=settings.ranks_per_trial,
                 objectives=len(opened.study.directions),
-                max_step=settings.max_step,
+                max_step=settings.plain_max_step,
                 folder=shown(opened.folder.path),
             )
         )
@@ -116,7 +116,7 @@ class Run:
         # A frozen trial's copy of carried globals would grow stale, and so would a fixed file.
         carries = any(store.hooks.carried for store in self.tasks.stores.values())
         may_freeze = not (carries or any(m.file and not names_in(m.file) for m in settings.metric))
-        freezing = FreezingChecks(study.trials, settings.max_step, may_freeze=may_freeze)
+        freezing = FreezingChecks(study.trials, settings.plain_max_step, may_freeze=may_freeze)
         retries = Retries(settings.retries, settings.command is not None)
         self.scheduler.policies += [self.gpus, freezing, retries, *checks, *policies]
         self.scheduler.policies.append(OutsideState(is_command=settings.command is not None))

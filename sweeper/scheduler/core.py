@@ -41,6 +41,7 @@ class SchedulerSettings:
     ranks: int = 1
     objectives: int = 1
     max_step: int | None = None
+    """The setting if it is a number. The ledger has each trial's own length."""
     folder: str = "the study"
 
 

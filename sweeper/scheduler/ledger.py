@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right, insort
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -64,6 +65,8 @@ class Training:
 
     number: int
     may_pause: bool = True
+    max_step: int | None = None
+    """Its own length, if it has one. Steps that count from 0 may end one short of it."""
     outcome: Outcome = Outcome.RUNNING
     is_feasible: bool = True
     is_frozen: bool = False
@@ -93,6 +96,8 @@ class Ledger:
     """Those that have a result, and reported on their way."""
     last_steps: set[int] = field(default_factory=set)
     """The steps at which those ended."""
+    shortfalls: Counter[int] = field(default_factory=Counter)
+    """How many of them ended so many steps short of a length of their own."""
     furthest: int = 0
     offset: int = 0
     """1 if steps count from 0, so that step 9 ends the tenth."""
@@ -130,17 +135,47 @@ class Ledger:
         """All that have been trained."""
         return self._steps + self.offset * self.starts
 
-    def final_step(self, max_step: int | None) -> int | None:
-        """The step at which every training ends, if the setting or the results say so."""
+    # In these methods, `max_step` is the setting if that is a number. A trial's own length wins.
+
+    def final_step(self, own: int | None, max_step: int | None) -> int | None:
+        """The step at which a trial of this `own` length is sure to end, if that is known."""
+        if own is not None:
+            is_one_short = self.offset and self.shortfalls[1] == self.shortfalls.total() >= 2
+            return own - 1 if is_one_short else own
         is_agreed = len(self.complete) >= 2 and len(self.last_steps) == 1
         return self.furthest if is_agreed and self.furthest in self.last_steps else max_step
 
+    def planned_step(self, number: int, max_step: int | None) -> int | None:
+        """The last step that the trial is expected to report, unless it stops early.
+
+        `range(epochs)` ends at `epochs - 1`. So steps that count from 0 are taken to end one short
+        of the length, until a trial has ended at its very length.
+        """
+        if (own := self.trainings[number].max_step) is not None:
+            return own - (0 if self.shortfalls[0] else self.offset)
+        return max_step and max_step - (0 if max_step in self.last_steps else self.offset)
+
     def is_at_end(self, number: int, max_step: int | None) -> bool:
-        """Whether the trial has got as far as any training can be expected to."""
-        *_, before, last = [-self.offset, -self.offset, *self.trainings[number].steps]
-        if max_step is not None and 2 * last - before + self.offset > max_step:
+        """Whether the trial has got as far as it can be expected to, or further."""
+        training, planned = self.trainings[number], self.planned_step(number, max_step)
+        *_, before, last = [-self.offset, -self.offset, *training.steps]
+        if planned is not None and 2 * last - before > planned:
             return True
-        return self.last_steps == {last} and last == self.furthest
+        return training.max_step is None and self._all_ended_at(last)
+
+    def is_last_report(self, number: int, max_step: int | None) -> bool:
+        """Whether no report is expected after its latest, so that a pause would save nothing.
+
+        Nothing is known of the end of a trial that has passed its length.
+        """
+        training = self.trainings[number]
+        if not (training.steps and self.is_at_end(number, max_step)):
+            return False
+        last, length = training.steps[-1], training.max_step or max_step
+        return length is None or last <= length or self._all_ended_at(last)
+
+    def _all_ended_at(self, step: int) -> bool:
+        return self.last_steps == {step} and step == self.furthest
 
     def began(self, number: int, *, may_pause: bool = True, is_thawed: bool = False) -> Progress:
         training = self.trainings.setdefault(number, Training(number, may_pause))
@@ -196,6 +231,8 @@ class Ledger:
         elif training.has_result and training.steps:
             self.complete.append(training)
             self.last_steps.add(training.steps[-1])
+            if training.max_step is not None:
+                self.shortfalls[training.max_step - training.steps[-1]] += 1
         elif training.has_result:
             self.silent_complete.append(seconds)
         elif outcome.is_counted:
@@ -205,8 +242,9 @@ class Ledger:
     def _replay(self, trial: TrialSnapshot) -> None:
         number, reports = trial.number, trial.reports
         history, steps = trial.record.history or (_estimated(trial, reports),), sorted(reports)
+        self.trainings[number] = Training(number, trial.record.may_pause, trial.record.max_step)
         for attempt in history:
-            self.began(number, may_pause=trial.record.may_pause, is_thawed=attempt.is_thawed)
+            self.began(number, is_thawed=attempt.is_thawed)
             first, last = attempt.first_step, attempt.last_step
             if first is not None and last is not None:
                 self.reported(number, first, reports.get(first, math.nan), attempt.first_report)

@@ -82,6 +82,12 @@ class Requests:
                 else:
                     stops = judgement is p.Judgement.PRUNE
                     self._core.answer_pruning(request, wire.Answer(value=stops))
+            case wire.SetMaxStep(step=step):
+                # Once there is a result, the stored record has it, and must not be written over.
+                if step != trial.record.max_step and not attempt.result:
+                    self._sweep.ledgers[attempt.study].trainings[trial.id.number].max_step = step
+                    self._core.store(trial, trial.record.but(max_step=step))
+                self._core.do(m.Respond(request, RECEIPT))
             case wire.Ready():
                 self._core.do(m.Respond(request, assignment))
             case wire.Warn(text=text, key=key):

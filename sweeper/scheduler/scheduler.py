@@ -280,7 +280,7 @@ class Scheduler:
             gpu_capacity=launched.allocation.capacity,
         )
         attempt.is_creating = not trial
-        final = self.sweep.ledgers[attempt.study].final_step(self._core.rules.max_step)
+        final = self.sweep.ledgers[attempt.study].final_step(before.max_step, self.rules.max_step)
         task = m.AssignTrial(attempt.study, which, before, record, launched, attempt.room, final)
         self._core.do_for(attempt, task)
 
@@ -305,6 +305,8 @@ class Scheduler:
         attempt.assignment = assigned.assignment
         if attempt.trial:
             attempt.trial.record = assigned.record
+            training = self.sweep.ledgers[attempt.study].trainings[attempt.trial.id.number]
+            training.max_step = assigned.record.max_step
         if attempt.phase is AttemptPhase.ASSIGNING and not attempt.forced:
             attempt.move(AttemptPhase.RUNNING)
             while attempt.ready:

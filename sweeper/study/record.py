@@ -165,6 +165,8 @@ class Record(Frozen):
     """Parameters whose real value is not the one that the sampler drew."""
     derived_values: dict[str, Any] = {}
     """The values of the setting `derived`, as the latest attempt got them."""
+    max_step: int | None = None
+    """Its own length, from `trial.max_step` or else from the expression of that setting."""
     starts_over: bool = False
     """Its next attempt is to begin in an empty folder."""
     frozen_memory: int | None = None

@@ -524,9 +524,10 @@ def test_an_override_that_hydra_refuses_stops_the_sweep_at_its_start(start, argu
 def test_every_setting_is_a_key_with_no_plus(start):
     names = start().to_plain().keys() - {"objective", "objective_args", "command"}
     assert start(*keys(**dict.fromkeys(names - {"n_trials"}, "null"))) == start()
-    given = keys(budget="3x", confirm="{top: 2}", max_step=9)
+    given = keys(budget="3x", confirm="{top: 2}", max_step="model.width")
     settings = start("model.width=1,2", "hydra.sweeper.defaults.model.width=2", *given)
     assert (settings.budget.total, settings.defaults) == (3, {"model.width": 2})
+    assert settings.unit_max_step == 2
 
 
 def test_settings_of_hydra_that_have_no_effect_are_named(start, project):

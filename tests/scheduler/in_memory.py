@@ -84,6 +84,14 @@ class Trial:
     def params(self):
         return pickle.loads(base64.b64decode(self.ask(wire.Read(what="params"))))
 
+    @property
+    def max_step(self):
+        return pickle.loads(base64.b64decode(self.ask(wire.Read(what="max_step"))))
+
+    @max_step.setter
+    def max_step(self, step):
+        self.ask(wire.SetMaxStep(step=step))
+
     def suggest_float(self, name, low, high):
         return self._suggest(name, distributions.FloatDistribution(low, high))
 

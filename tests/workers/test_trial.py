@@ -34,6 +34,13 @@ def test_the_trial_does_all_that_optunas_does(project, start_method):
             with pytest.warns(Warning, match="Inconsistent"):
                 trial.suggest_float("lr", 1e-3, 1, log=True)
 
+            assert trial.max_step is None
+            trial.max_step = 10.0
+            for bad in (0, 2.5, math.inf, math.nan, True, "3"):
+                with pytest.raises((ValueError, TypeError), match="trial.max_step must be"):
+                    trial.max_step = bad
+            assert repr(trial.max_step) == "10"
+
             trial.report(math.nan, 0)
             trial.report(0.5, 1)
             with pytest.warns(Warning, match="already reported"):

@@ -74,6 +74,12 @@ class SetConstraint(Request):
     value: float
 
 
+class SetMaxStep(Request):
+    """Gives the trial a length of its own. None says that its length is not known."""
+
+    step: Annotated[int, Field(ge=1, le=MAX_STEP)] | None
+
+
 class Enqueue(Request):
     params: dict[str, Any]
     user_attrs: dict[str, Any]
@@ -90,6 +96,7 @@ Readable = Literal[
     "constraints",
     "relative_params",
     "relative_search_space",
+    "max_step",
     "reports",
     "logged",
     "trial",
@@ -245,7 +252,7 @@ class Assignment(Reply):
     step_limit: int = MAX_STEP
     """The largest step that the storage can hold."""
     final_step: int | None = None
-    """The step at which every training ends, if that is known."""
+    """The step at which this training ends, if that is known."""
     confirms: bool = False
     """Whether the study repeats trials on fresh seeds, so that training must follow `seed`."""
     carried: dict[str, Any] = {}

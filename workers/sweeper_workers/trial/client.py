@@ -29,6 +29,7 @@ from sweeper_workers.protocol.messages import (
     Readable,
     Ready,
     Report,
+    SetMaxStep,
     ShouldPrune,
     StartOver,
     Warn,
@@ -102,6 +103,14 @@ class Client:
         """`alone` says that the other ranks do not ask this question."""
         self._require_one_objective("should_prune")
         return bool(self.connection.ask(ShouldPrune(rank=None if alone else rank())))
+
+    def set_max_step(self, step: Any) -> None:
+        if step is not None:
+            number = plain.number(step, "trial.max_step")
+            if isinstance(step, bool) or not (1 <= number <= MAX_STEP and number.is_integer()):
+                raise ValueError(f"trial.max_step must be a whole number of 1 or more, not {step}")
+            step = int(number)
+        self.connection.ask(SetMaxStep(step=step))
 
     def warn(self, text: str, key: str | None = None) -> None:
         """Warn in the sweep's terminal, once in a run for each key. The text is the default key."""

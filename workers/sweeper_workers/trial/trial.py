@@ -143,6 +143,16 @@ class Trial(optuna.Trial):
         return None if has_fitted and self._checkpoints.last_is_marked else self._checkpoints.last
 
     @property
+    def max_step(self) -> int | None:
+        """The step up to which this trial trains: as set here, or else by the setting."""
+        step: int | None = self._client.read("max_step")
+        return step
+
+    @max_step.setter
+    def max_step(self, step: float | None) -> None:
+        self._client.set_max_step(step)
+
+    @property
     def dir(self) -> Path:
         """A folder that starts empty and is yours alone; the same across attempts."""
         return self._client.files
