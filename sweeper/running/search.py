@@ -71,7 +71,7 @@ def make_search(
     if size := settings.budget:
         budget = BudgetedSearch(
             size.total,
-            Costs(store.ledger, size.unit, settings.max_step),
+            Costs(store.ledger, size.unit, settings.unit_max_step),
             limits,
             minimize=study.directions[0] == "minimize",
             slots=1 if settings.gpus_per_trial == "auto" else slots,  # It grows as trials start.

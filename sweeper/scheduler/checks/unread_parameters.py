@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from sweeper.access.snapshot import TrialSnapshot
+from sweeper.config.expressions import Expression, needed_by, spelling_of
 from sweeper.config.script_values import seeds_among
 from sweeper.config.settings import Settings
 from sweeper.errors import Doubt
@@ -42,12 +43,16 @@ class UnreadParameters(p.Policy):
         self._unread = {
             n for n in settings.unpassed_parameters() if not space[n].distribution.single()
         }
+        length = [settings.max_step] if isinstance(settings.max_step, Expression) else []
+        self._in_max_step = needed_by(length, settings.derived)
         self._trials: list[TrialId] = []
 
     def hear(self, news: p.News, sweep: p.Sweep) -> Iterator[m.Failed]:
         match news:
             case p.Asked(message=Read(what="params" | "trial" | "trials")):
                 self._unread = set()
+            case p.Asked(message=Read(what="max_step")):
+                self._unread = {n for n in self._unread if spelling_of(n) not in self._in_max_step}
             case p.Asked(message=Suggest(name=name)):
                 self._unread.discard(name)
             case m.TrialStored(id, trial) if self._unread and not trial.outcome.is_fault:

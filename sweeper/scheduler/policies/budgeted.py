@@ -256,6 +256,8 @@ class BudgetedSearch(p.Policy):
         before = self._ledger.running[number].reports_before
         if not training.may_pause or len(training.steps) == before:
             return False
+        if training.max_step and self._ledger.is_last_report(number, None):
+            return False
         if not self._ledger.furthest:
             return False  # Its one value may be its result.
         if costs.max_step is None:
