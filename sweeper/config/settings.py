@@ -467,6 +467,7 @@ class Settings(Frozen):
         Trait.STEERABLE | Trait.SEARCH_ONLY | Trait.SWEEP_ONLY,
     ] = None
     max_step: Annotated[int | Expression | None, _read(_max_step)] = None
+    min_step: Annotated[int | None, _read(whole()), Trait.SEARCH_ONLY | Trait.SWEEP_ONLY] = None
     defaults: Annotated[
         dict[str, Any],
         _read(mapping(readers.data)),
@@ -693,6 +694,13 @@ class Settings(Frozen):
         """Settings that another setting overrules."""
         if self.start_method == "spawn" and isinstance(self.preload, tuple) and self.preload:
             yield "`preload` has no effect with `start_method: spawn`, which has no fork server"
+        if self.min_step and not self.budget and self.pruner == Choice("none"):
+            yield "`min_step` has no effect without a `budget` or a `pruner`"
+        elif self.min_step and self.min_step >= (unit := self.unit_max_step or math.inf):
+            yield (
+                f"`min_step` is {self.min_step}, so a training of {unit} steps always runs to its"
+                " end; lower it to stop poor trials early"
+            )
         if self.gpus == "none" and "gpus_per_trial" in self.given:
             yield "`gpus_per_trial` has no effect with `gpus: none`"
         if self.env.keys() & MASKS:

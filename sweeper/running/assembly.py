@@ -30,6 +30,7 @@ from sweeper.scheduler.core import SchedulerSettings
 from sweeper.scheduler.policies.freezing import FreezingChecks
 from sweeper.scheduler.policies.gpu_sharing import GpuSharing
 from sweeper.scheduler.policies.gpus import GpuChoice
+from sweeper.scheduler.policies.pruning import MinStep
 from sweeper.scheduler.policies.retries import Retries
 from sweeper.scheduler.policy import Policy
 from sweeper.scheduler.scheduler import Scheduler
@@ -118,7 +119,8 @@ class Run:
         may_freeze = not (carries or any(m.file and not names_in(m.file) for m in settings.metric))
         freezing = FreezingChecks(study.trials, settings.plain_max_step, may_freeze=may_freeze)
         retries = Retries(settings.retries, settings.command is not None)
-        self.scheduler.policies += [self.gpus, freezing, retries, *checks, *policies]
+        min_step = MinStep(settings.min_step or 0)
+        self.scheduler.policies += [self.gpus, freezing, retries, min_step, *checks, *policies]
         self.scheduler.policies.append(OutsideState(is_command=settings.command is not None))
         identity, scratch = f"{opened.cwd} {program.identity}", str(opened.folder.scratch)
         context = LaunchContext(identity, version, scratch)

@@ -1,4 +1,4 @@
-"""`max_step` as an expression."""
+"""`max_step` as an expression, and `min_step`."""
 
 import json
 
@@ -66,3 +66,10 @@ def test_a_length_that_cannot_be_a_step_is_one_mistake(mistakes, text, message):
     (line,) = mistakes(f"{START}max_step: {text}")
     assert line.startswith("config.yaml:10: max_step: ")
     assert message in line
+
+
+def test_a_min_step_that_spares_every_trial_or_none_is_warned_of(load):
+    (warning,) = load(f"{START}max_step: epochs\nmin_step: 6").warnings()
+    assert "a training of 6 steps always runs to its end" in warning
+    (warning,) = load("command: x\nmin_step: 6").warnings()
+    assert "no effect without a `budget` or a `pruner`" in warning

@@ -1,5 +1,7 @@
 """Trials with lengths of their own."""
 
+import math
+
 import optuna
 import pytest
 
@@ -120,3 +122,31 @@ def test_no_trial_is_paused_on_its_last_report(sweeps, first):
         if stretch.outcome is Outcome.PAUSED
     }
     assert left and 0 not in left
+
+
+def worse_and_worse(trial):
+    return trial.train([trial.number + 1 / step for step in range(1, 17)])
+
+
+STOPPERS = [{"budget": "6x", "max_step": 16}, {"pruner": {"name": "threshold", "upper": 1.01}}]
+
+
+@pytest.mark.parametrize("stopper", STOPPERS)
+def test_no_trial_is_paused_or_pruned_before_min_step(sweeps, stopper):
+    trials = sweeps.run(worse_and_worse, min_step=5, n_trials=8, **stopper)
+    stops = [stretch.last_step for trial in trials for stretch in trial.record.history]
+    assert 5 <= min(stops) < 16
+
+
+@pytest.mark.parametrize("stopper", STOPPERS)
+def test_a_trial_that_is_shorter_than_min_step_runs_to_its_end(sweeps, stopper):
+    trials = sweeps.run(worse_and_worse, min_step=17, n_trials=3, **stopper)
+    assert [[s.outcome for s in t.record.history] for t in trials] == [[Outcome.COMPLETE]] * 3
+
+
+def test_a_trial_that_diverges_stops_before_min_step(sweeps):
+    def objective(trial):
+        return trial.train([math.nan if trial.number else 1.0] * 9)
+
+    _, diverged = sweeps.run(objective, min_step=8, n_trials=2)
+    assert (diverged.outcome, max(diverged.reports)) == (Outcome.DIVERGED, 3)

@@ -1,4 +1,4 @@
-"""Prunes a trial that has diverged, and leaves the others to Optuna's pruner if there is one."""
+"""Spares a trial until `min_step`, prunes one that has diverged, and asks Optuna's pruner."""
 
 from __future__ import annotations
 
@@ -6,6 +6,18 @@ from dataclasses import dataclass
 
 from sweeper.scheduler import policy as p
 from sweeper.scheduler.states import Attempt
+
+
+@dataclass
+class MinStep(p.Policy):
+    """It comes before the policies that pause or prune, which are then not asked."""
+
+    step: int
+
+    def judge(self, attempt: Attempt, sweep: p.Sweep) -> p.Judgement | None:
+        progress = attempt.progress
+        is_early = (progress.last_step or progress.stored_step or 0) < self.step
+        return p.Judgement.GO_ON if is_early and not progress.has_diverged else None
 
 
 @dataclass
