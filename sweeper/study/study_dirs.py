@@ -40,6 +40,7 @@ _SINCE_FORMAT_1 = [
     "slurm",
     "derived",
     "require",
+    "min_step",
 ]
 """A fingerprint leaves these settings out while unset, so that an older study is still its own."""
 
