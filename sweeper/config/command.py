@@ -68,11 +68,12 @@ def _pattern(value: object) -> str:
     return pattern
 
 
-METRIC_KEYS: dict[str, readers.Reader[str]] = {
+METRIC_KEYS: dict[str, readers.Reader[Any]] = {
     "name": readers.label,
     "pattern": _pattern,
     "step": readers.label,
-    "reduce": readers.word("last", "best"),
+    "reduce": readers.word("last", "best", "mean"),
+    "window": readers.whole(1),
     "file": readers.label,
 }
 
@@ -85,6 +86,12 @@ def read_metric(value: object) -> Metric:
     given = readers.fields(
         readers.named(value), METRIC_KEYS, mistakes, required=("name",), hints=hints
     )
+    mistakes.raise_if_any()
+    is_mean = given.get("reduce") == "mean"
+    if "window" in given and not is_mean:
+        mistakes.add(("window",), "goes only with `reduce: mean`; add that")
+    if "file" in given and is_mean:
+        mistakes.add(("reduce",), "`file` holds one value, which has no mean; remove one of them")
     mistakes.raise_if_any()
     return Metric(**given)
 

@@ -143,6 +143,15 @@ def test_reports_whose_lines_are_unknown_make_the_trial_start_over(tmp_path, cha
         trial.attempt()
 
 
+@pytest.mark.parametrize(
+    ("count", "window", "mean"), [(30, None, 29), (9, None, 9), (30, 4, 28.5), (5, 99, 3)]
+)
+def test_a_mean_is_of_the_last_values_of_all_attempts(tmp_path, count, window, mean):
+    trial = Trial(tmp_path, "loss", reduce="mean", window=window)
+    trial.interrupt(epochs(*range(1, count - 1), 500))
+    assert trial.finish(epochs(count - 1, count, first=count - 1)) == [mean]
+
+
 def test_a_command_that_had_reached_the_final_step_needs_no_new_value(tmp_path):
     trial = Trial(tmp_path, "loss", step="epoch", final_step=3)
     trial.interrupt(epochs(3, 1), while_stopping=epochs(2, first=3))
@@ -272,7 +281,7 @@ CUTS = st.tuples(st.integers(1, 6), st.integers(0, 2), st.integers(-1, 3))
     st.lists(CUTS, max_size=4),
     st.sampled_from(COUNTERS),
     st.booleans(),
-    st.sampled_from(["last", "best"]),
+    st.sampled_from(["last", "best", "mean"]),
     st.sampled_from([["loss"], ["loss", "error"]]),
 )
 def test_a_script_that_resumes_whole_gives_what_an_uninterrupted_run_gives(
@@ -282,6 +291,7 @@ def test_a_script_that_resumes_whole_gives_what_an_uninterrupted_run_gives(
         f"{counter[0](n)} loss={value} error={100 - value}\n" for n, value in enumerate(values)
     ]
     options = {"step": counter[1] if names_step else None, "reduce": reduce}
+    options |= {"window": 4} if reduce == "mean" else {}
     with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
         straight, trial = Trial(one, *names, **options), Trial(other, *names, **options)
         expected, saved, is_lost = straight.finish("".join(lines)), 0, False
@@ -311,7 +321,7 @@ def test_a_script_that_resumes_whole_gives_what_an_uninterrupted_run_gives(
             saved, is_lost = start_over()
             results = trial.finish("".join(lines))
     assert results == expected
-    if not is_lost or reduce == "best":
+    if not is_lost or reduce != "last":
         assert trial.reports == straight.reports
     elif counter is not COUNTERS[3] or not names_step:  # A lost value may be a step's first.
         assert trial.reports.items() <= straight.reports.items()

@@ -190,3 +190,16 @@ def test_a_parameter_wins_over_a_placeholder_of_its_name(load):
     loaded = load("space: {overrides: [1], config_file: [2], x: [3]}\ncommand: x {config_file}")
     assert ["never uses" in warning for warning in loaded.warnings()] == [True, True]
     assert expand("{overrides}", {"overrides": 1}, {"overrides": 1}) == ["1"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("window: 5", "goes only with `reduce: mean`"),
+        ("reduce: mean, window: 0", "a whole number of 1 or more"),
+        ("reduce: mean, file: r.json", "`file` holds one value"),
+    ],
+)
+def test_a_mean_that_cannot_be_taken_is_refused(mistakes, keys, message):
+    (line,) = mistakes(f"command: x\nmetric: {{name: loss, {keys}}}")
+    assert message in line

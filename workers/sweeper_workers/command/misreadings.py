@@ -192,7 +192,8 @@ class Misreadings:
             texts = [f"{other.heading}\n{other.line}" for other in others]
             metric = self._with_pattern(above, f"{match.heading}\n{line}", value, texts)
         # A pattern reads a running mean in every line, and only the last is whole.
-        return metric.model_copy(update={"reduce": "last"}) if metric and match.batch else metric
+        only_last = {"reduce": "last", "window": None}
+        return metric.model_copy(update=only_last) if metric and match.batch else metric
 
     def _candidates(self, match: Match, others: Sequence[Match]) -> Iterator[tuple[str, str]]:
         """What may stand before and after the number in a pattern, the most telling first."""

@@ -101,7 +101,7 @@ class History:
     def _place(self, metric: int, reading: Reading) -> tuple[int, int]:
         """The index and the step of an attempt's first reading."""
         readings, setting = self._readings[metric], self._metrics[metric]
-        needs_all = setting.reduce == "best" and not setting.file and self.has_files
+        needs_all = setting.reduce != "last" and not setting.file and self.has_files
         if not readings:
             return 0, reading.step
         is_shown_by_another = any(each and each[-1].position for each in self._readings)

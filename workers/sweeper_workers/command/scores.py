@@ -333,9 +333,12 @@ class Scores:
             return series.summary
         values = self._from_wandb(series) or self._from_output(series) or self._reports(series)
         # Only the end of a running mean sums the training up, whatever `reduce` says.
-        is_running = series.is_aggregate and not metric.name.endswith(f".{direction[:3]}")
-        if metric.reduce == "last" or is_running:
+        is_running_best = metric.reduce == "best" and metric.name.endswith(f".{direction[:3]}")
+        if metric.reduce == "last" or (series.is_aggregate and not is_running_best):
             return float(values[-1])
+        if metric.reduce == "mean":
+            last = values[-(metric.window or max(len(values) // 10, 1)) :]
+            return sum(last) / len(last)
         best = min if direction == "minimize" else max
         return float(best(filter(math.isfinite, values), default=values[-1]))
 

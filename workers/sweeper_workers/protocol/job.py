@@ -41,7 +41,9 @@ class Metric(Message):
     name: str
     pattern: str | None = None
     step: str | None = None
-    reduce: Literal["last", "best"] = "last"
+    reduce: Literal["last", "best", "mean"] = "last"
+    window: int | None = None
+    """How many of the last values the mean is of. None is the last tenth."""
     file: str | None = None
 
 
