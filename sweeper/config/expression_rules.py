@@ -1,4 +1,4 @@
-"""Checks `derived`, `require` and `max_step` against the space, so that a mistake costs no trial."""
+"""Checks `derived`, `require` and `max_step` against the space, before any trial is run."""
 
 from __future__ import annotations
 

@@ -50,6 +50,7 @@ Callback = Callable[[optuna.Study, FrozenTrial], object]
 
 CANCELLED = Verdict(Outcome.CANCELLED, reason="cancelled by the user")
 
+_OPTIMIZER_STEPS_KEY = "sweeper:optimizer_steps"
 _REFRESH_INTERVAL = 2.0
 """How often to look for what other folders and programs have done to the study."""
 
@@ -100,6 +101,7 @@ class TrialStore:
         if hooks.carried:
             self._stored_globals = internals.system_attrs(self.study).get(self._globals_key, {})
             self._carry(self._stored_globals, store=False)
+        self._counts_optimizer_steps = self._keep_unit_of_steps()
         self._finished_on_resume = self._take_up_earlier_trials()
         self.began = opened.snapshot("running")
         """The study as this run found it."""
@@ -227,7 +229,8 @@ class TrialStore:
 
     def _begin_attempt(self, trial: OpenTrial, task: m.AssignTrial) -> None:
         folder, record, settings = trial.folder, task.record, self.opened.settings
-        record = record.but(max_step=record.max_step or settings.max_step_for(trial.params))
+        length = settings.max_step_for(trial.params)
+        record = record.but(max_step=record.max_step or length)
         self._store(trial, record)
         stored = self._stored(trial)
         self.mirror.follow(stored)
@@ -247,6 +250,8 @@ class TrialStore:
             directions=self.began.directions,
             confirms=settings.confirm is not None,
             final_step=task.final_step,
+            budget_max_step=(length or settings.unit_max_step) if settings.budget else None,
+            counts_optimizer_steps=self._counts_optimizer_steps,
             step_limit=storages.step_limit(self.study),
             carried=self.hooks.carried.read() if self.hooks.carried else {},
         )
@@ -406,6 +411,15 @@ class TrialStore:
 
     def _stored(self, trial: OpenTrial) -> FrozenTrial:
         return internals.storage_of(self.study).get_trial(internals.id_of(trial.live))
+
+    def _keep_unit_of_steps(self) -> bool:
+        """Whether the study began before format 3. That is stored, as records are written anew."""
+        if internals.system_attrs(self.study).get(_OPTIMIZER_STEPS_KEY):
+            return True
+        records = map(record_of, self.study.get_trials(deepcopy=False))
+        if is_old := any(record and record.version < 3 for record in records):
+            internals.set_system_attr(self.study, _OPTIMIZER_STEPS_KEY, True)
+        return is_old
 
     def _take_up_earlier_trials(self) -> list[FrozenTrial]:
         """Take up the trials that earlier runs left. Returns those that it finishes at once."""

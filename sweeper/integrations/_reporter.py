@@ -10,16 +10,18 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sweeper.integrations._seeds import doubt_fixed_seed
-from sweeper_workers.protocol.messages import NameMetric
+from sweeper_workers.protocol.messages import NameMetric, SetSystemAttr
 from sweeper_workers.trial.checkpoints import Checkpoints
 from sweeper_workers.trial.client import Client, current_client, rank
 from sweeper_workers.trial.plain import number
 from sweeper_workers.trial.trial import current_trial
+
+_MOST_FITS = "sweeper_most_fits"
 
 
 @dataclass
@@ -30,6 +32,8 @@ class _Fits:
     last_report: int = -1
     end: int = 0
     """The trial's step at which the next fit begins."""
+    starts: list[int] = field(default_factory=list)
+    """The trial's steps at which fits began. A fit that is tried again begins at the same one."""
     resumed_from: str | None = None
     """The name of the trial's checkpoint from which the first fit went on."""
 
@@ -59,6 +63,7 @@ class Reporter:
         record, checkpoints = _fit_record(client), _checkpoints(client)
         fits = self._fits = _Fits(**json.loads(record.read_text())) if record.exists() else _Fits()
         fits.count += 1
+        fits.starts = sorted({*fits.starts, fits.end})
         self._shift = fits.end
         if fits.count == 1 and (last := checkpoints.last) and last.name == checkpoint:
             fits.resumed_from = checkpoint
@@ -76,10 +81,40 @@ class Reporter:
                 "  Pass `trial.last_checkpoint` itself to each fit, not a value read earlier."
             )
 
-    def count_from(self, step: int) -> None:
-        """A later fit may go on counting where the one before it ended, and not from 0."""
-        if self._fits.count > 1:
-            self._shift = self._fits.end - step
+    @property
+    def counts_samples(self) -> bool:
+        """False outside a sweep, and in a study that began with optimizer steps."""
+        client = current_client()
+        return bool(client and not client.assignment.counts_optimizer_steps)
+
+    def plan(self, first: int, last: int | None, *, in_samples: bool) -> None:
+        """The fit is to train between these steps of its own. Sets the trial's length from that.
+
+        A later fit may go on counting where the one before it ended, and not from 0. The fits still
+        to come are taken to be as many as other trials had, and as long as this one.
+        """
+        if not (client := current_client()):
+            return
+        fits = self._fits
+        if fits.count > 1:
+            self._shift = fits.end - first
+        if rank():
+            return
+        most = client.read("study_system_attrs").get(_MOST_FITS, 1)
+        if (to_come := most - len(fits.starts)) < 0:
+            client.connection.ask(SetSystemAttr(of="study", key=_MOST_FITS, value=len(fits.starts)))
+        if not last:
+            client.set_max_step(None)
+            return
+        end = last + self._shift
+        given = client.assignment.budget_max_step
+        if in_samples and fits.count == 1 and given not in (None, end):
+            client.doubt(
+                f"`max_step` gives {given}, but SweeperCallback counts samples, and this fit has"
+                f" {end}\n  The budget would be counted in the wrong unit.\n"
+                "  Remove `max_step`: the callback gives each trial its length."
+            )
+        client.set_max_step(end + max(to_come, 0) * (end - fits.end) or None)
 
     def log(self, metrics: Mapping[str, Any], step: int) -> None:
         """Store those of the metrics that are numbers."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import math
 import os
 import sys
 from functools import partial
@@ -13,6 +14,7 @@ from typing import Any
 import optuna
 
 from sweeper.integrations._reporter import Reporter
+from sweeper.integrations._samples import SampleCount, length_of
 from sweeper_workers.trial.trial import current_trial
 
 __all__ = ["SweeperCallback"]
@@ -39,6 +41,8 @@ class SweeperCallback(*_callback_classes()):  # type: ignore[misc]
 
     def __init__(self, metric: str) -> None:
         self._reporter = Reporter(metric)
+        self._samples: SampleCount | None = None
+        """This fit's, from when it is first needed. A later loader must not turn the count back."""
         self._saved = self._has_validated = False
         self._own: Path | None = None
         """During a fit, the trial's own checkpoint from before an interruption."""
@@ -69,12 +73,24 @@ class SweeperCallback(*_callback_classes()):  # type: ignore[misc]
                 saver.dirpath = folder
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._samples = None
         checkpoint = Path(trainer.ckpt_path).name if trainer.ckpt_path else None
         fix = "Set no seed, or call: seed_everything(sweeper.current_trial().seed)"
         self._reporter.begin(checkpoint, sys.modules["torch"].initial_seed(), fix)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._reporter.count_from(_step(trainer))
+        if not current_trial():
+            return
+        epochs, batches = _planned(trainer)
+        last: float
+        if samples := self._sample_count(trainer):
+            last = samples.after(int(batches)) if batches < math.inf else batches
+        elif self._counts_epochs(trainer):
+            last = epochs
+        else:
+            last = trainer.estimated_stepping_batches
+        planned = math.ceil(last) if 0 < last < math.inf else None
+        self._reporter.plan(self._step(trainer), planned, in_samples=samples is not None)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn != "fit" or trainer.sanity_checking:
@@ -104,7 +120,7 @@ class SweeperCallback(*_callback_classes()):  # type: ignore[misc]
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         self._mark_checkpoint(trainer)
         metrics = trainer.callback_metrics
-        self._reporter.finish(_step(trainer), metrics, has_evaluated=self._has_validated)
+        self._reporter.finish(self._step(trainer), metrics, has_evaluated=self._has_validated)
 
     def _is_own(self, path: str | Path | None) -> bool:
         return bool(path and self._own and Path(path).resolve() == self._own.resolve())
@@ -121,7 +137,7 @@ class SweeperCallback(*_callback_classes()):  # type: ignore[misc]
     def _judge(self, trainer: Any) -> None:
         if not current_trial():
             return
-        metrics, step = trainer.callback_metrics, _step(trainer)
+        metrics, step = trainer.callback_metrics, self._step(trainer)
         self._reporter.log(metrics, step)
         # A metric may be logged on rank 0 only, so that rank decides for all.
         prune = trainer.is_global_zero and self._reporter.judge(metrics, step, alone=True)
@@ -134,12 +150,47 @@ class SweeperCallback(*_callback_classes()):  # type: ignore[misc]
             # Small files can have equal times, and only the last has every saver's new state.
             self._reporter.mark_checkpoint(max(reversed(paths), key=os.path.getmtime))
 
+    def _step(self, trainer: Any) -> int:
+        if samples := self._sample_count(trainer):
+            return samples.after(trainer.fit_loop.total_batch_idx + 1)
+        return int(trainer.current_epoch if self._counts_epochs(trainer) else trainer.global_step)
 
-def _step(trainer: Any) -> int:
-    """The epoch, unless validation runs within epochs."""
-    batches = trainer.num_training_batches
-    by_epoch = not trainer.enable_validation or trainer.val_check_batch == batches
-    return int(trainer.current_epoch if by_epoch else trainer.global_step)
+    def _counts_epochs(self, trainer: Any) -> bool:
+        """False if validation runs within epochs."""
+        if not trainer.enable_validation:
+            return True
+        if not self._reporter.counts_samples:
+            return bool(trainer.val_check_batch == trainer.num_training_batches)
+        # An interval in batches may be a whole epoch for one batch size, and not for the next.
+        interval = getattr(trainer, "val_check_interval", None)  # One in time is kept elsewhere.
+        return type(interval) is float and interval == 1
+
+    def _sample_count(self, trainer: Any) -> SampleCount | None:
+        """None where the steps are no samples."""
+        if not self._samples and self._reporter.counts_samples and not self._counts_epochs(trainer):
+            loader, batches = trainer.train_dataloader, trainer.num_training_batches
+            size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+            rows, all_batches = length_of(getattr(loader, "dataset", None)), length_of(loader)
+            if not size and rows and all_batches:  # The batches differ in size.
+                per_batch = max(rows // all_batches, 1)
+                self._samples = SampleCount(per_batch, all_batches, max(rows, all_batches))
+            else:
+                self._samples = SampleCount.of(loader, (size or 1) * trainer.world_size, batches)
+        return self._samples
+
+
+def _planned(trainer: Any) -> tuple[float, float]:
+    """The most epochs and the most batches that the fit trains. Either may be infinite."""
+    per_epoch = trainer.num_training_batches
+    epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs
+    steps = math.inf if trainer.max_steps == -1 else trainer.max_steps
+    batches = steps * trainer.accumulate_grad_batches
+    if not 0 < per_epoch < math.inf:
+        return epochs, batches
+    if steps < math.inf:  # An epoch's last step may have fewer batches.
+        whole, rest = divmod(steps, math.ceil(per_epoch / trainer.accumulate_grad_batches))
+        batches = whole * per_epoch + rest * trainer.accumulate_grad_batches
+    return min(epochs, batches / per_epoch), min(batches, epochs * per_epoch)
 
 
 def _checkpoints(trainer: Any) -> list[str]:

@@ -117,7 +117,7 @@ def interrupt(project, attempt, signal_number):
 
 # This is one test because each start of a sweep spends seconds on importing the framework.
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(("library", "max_step"), [("lightning", 8), ("transformers", 16)])
+@pytest.mark.parametrize(("library", "max_step"), [("lightning", 8), ("transformers", 32)])
 def test_interruptions_and_pauses_change_no_stored_value(project, library, max_step):
     if not importlib.util.find_spec(library):
         pytest.skip(f"needs {library}")

@@ -5,6 +5,7 @@ import importlib.util
 import pytest
 
 import sweeper
+from sweeper.access.reading import read_study
 
 pytestmark = pytest.mark.slow
 
@@ -106,8 +107,10 @@ def test_each_fold_trains_by_itself_whichever_is_killed(project, source, ranks, 
         source, n_trials=1, retries=2, objective_args=arguments, ranks_per_trial=ranks, gpus="none"
     )
     assert (trial["values"], trial["attempts"]) == (RIGHT, len(deaths) + 1)
-    first = int("transformers" in source)
-    assert reported_steps() == list(range(first, first + 12))
+    # The Trainer's steps are samples, and each of its epochs is one batch of two.
+    steps = range(2, 25, 2) if "transformers" in source else range(12)
+    assert reported_steps() == list(steps)
+    assert read_study(project.path / "sweeps/demo").trials[0].record.max_step == 12 * steps.step
 
 
 def test_folds_follow_each_other_in_processes_that_lightning_starts(project):

@@ -64,10 +64,13 @@ def test_the_callback_reports_logs_prunes_and_marks_checkpoints(project, ranks, 
     assert {trial["outcome"] for trial in others} == {"pruned"}
     resumed, pruned, *_ = sweeper.load_study("sweeps/demo").trials
     assert resumed.user_attrs["resumed_from"] == "checkpoint-2"
-    assert (resumed.intermediate_values, pruned.intermediate_values) == ({2: 0, 4: 0}, {2: 1})
+    assert (resumed.intermediate_values, pruned.intermediate_values) == (
+        {2 * ranks: 0, 4 * ranks: 0},
+        {2 * ranks: 1},
+    )
     lines = (project.path / "sweeps/demo/trials/0001/metrics.jsonl").read_text().splitlines()
     logged = [row["step"] for row in map(json.loads, lines) if "learning_rate" in row["metrics"]]
-    assert logged == [1, 2]
+    assert logged == [ranks, 2 * ranks]
     assert "seeded with" not in project.last.stderr  # Nothing is confirmed, so any seed will do.
 
 

@@ -253,6 +253,10 @@ class Assignment(Reply):
     """The largest step that the storage can hold."""
     final_step: int | None = None
     """The step at which this training ends, if that is known."""
+    budget_max_step: int | None = None
+    """Under a `budget`, the length that the setting `max_step` gives this trial."""
+    counts_optimizer_steps: bool = False
+    """The study began in format 1 or 2, whose framework callbacks reported optimizer steps."""
     confirms: bool = False
     """Whether the study repeats trials on fresh seeds, so that training must follow `seed`."""
     carried: dict[str, Any] = {}
