@@ -16,7 +16,7 @@ import search_methods as methods
 import search_tasks
 
 import sweeper
-from sweeper.search.sampler import position_of, value_at
+from sweeper.search.points import position_of, value_at
 from sweeper.search.warm_start import best_params
 
 BUDGETS = (5, 10, 20)

@@ -57,6 +57,10 @@ class OpenTrial:
         """The parameters with their real values."""
         return self.so_far.params | self.real_values
 
+    def drawn_in(self, study: str) -> m.Drawn:
+        params, distributions = self.so_far.params, self.so_far.distributions
+        return m.Drawn(TrialId(study, self.number), dict(params), dict(distributions))
+
 
 def answer(compute: Callable[[], Any]) -> Reply:
     """Returns the value, or a refusal that raises Optuna's exception in the trial."""
@@ -114,6 +118,7 @@ class TrialRequestHandler:
         value = self._store.drawing.suggest(trial, request.name, distribution)
         if is_new:
             self._store.show(events.ParamsDrawn(trial.number, trial.params))
+            self._store.events.append(trial.drawn_in(task.study))
             is_first_attempt = task.record.attempts == 1
             if is_first_attempt and (
                 reason := self._store.oom_history.rules_out(trial.so_far, task.room)

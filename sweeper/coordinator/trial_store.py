@@ -255,6 +255,7 @@ class TrialStore:
             step_limit=storages.step_limit(self.study),
             carried=self.hooks.carried.read() if self.hooks.carried else {},
         )
+        self.events.append(trial.drawn_in(task.study))
         self.events.append(
             m.Assigned(task.launched.token, assignment, record, _starts_over(trial, task.before))
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optuna.pruners import NopPruner
 
@@ -17,7 +17,6 @@ from sweeper.scheduler.checks.missing_metric import MissingMetric
 from sweeper.scheduler.checks.unread_parameters import SameRuns, UnreadParameters
 from sweeper.scheduler.costs import Costs
 from sweeper.scheduler.policies.added import AddedTrials
-from sweeper.scheduler.policies.budgeted import BudgetedSearch
 from sweeper.scheduler.policies.defaults import Defaults
 from sweeper.scheduler.policies.enqueued import ListedTrials, WaitingTrials, once_each
 from sweeper.scheduler.policies.grid import GridPoints
@@ -29,6 +28,9 @@ from sweeper.scheduler.policy import Policy
 from sweeper.storage import internals
 from sweeper.study.manifest import Origin
 from sweeper.study.record import is_doubted
+
+if TYPE_CHECKING:
+    from sweeper.scheduler.policies.budgeted import BudgetedSearch
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def prepare_sampler(opened: OpenStudy, *, is_users_study: bool) -> list[dict[str
     warm = warm_start_of(settings, opened.cwd)
     opened.warnings += warm.warnings
     if settings.budget and not is_users_study and "sampler" not in settings.given:
-        study.sampler = CurveSampler(settings.seed)
+        study.sampler = CurveSampler(settings.seed, settings.unit_max_step)
     if settings.budget and not isinstance(study.pruner, NopPruner):
         opened.warnings.append(
             "the study's own pruner is not used, as `budget` stops trials itself"
@@ -69,13 +71,17 @@ def make_search(
     stored = [each for each in store.study.get_trials(deepcopy=False) if not is_doubted(each)]
     limits, budget = SearchLimits(settings, study.trials, time.monotonic()), None
     if size := settings.budget:
+        from sweeper.scheduler.policies.budgeted import BudgetedSearch  # It imports scipy.
+
+        plain, confirm = settings.plain_max_step, settings.confirm
         budget = BudgetedSearch(
             size.total,
-            Costs(store.ledger, size.unit, settings.unit_max_step),
+            Costs(store.ledger, size.unit, plain, None if plain else settings.unit_max_step),
             limits,
             minimize=study.directions[0] == "minimize",
             slots=1 if settings.gpus_per_trial == "auto" else slots,  # It grows as trials start.
             stored=internals.system_attrs(store.study).get(spending_key(owner), {}),
+            runs_after=(confirm.top + bool(settings.defaults)) * confirm.seeds if confirm else 0,
         )
     has_pruner = not budget and not isinstance(store.study.pruner, NopPruner)
     prunes = has_pruner or budget is not None

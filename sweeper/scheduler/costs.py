@@ -1,16 +1,35 @@
-"""What a `budget` has spent, and what further training would cost, as the ledger shows it."""
+"""What a `budget` has spent, and what further training would cost, as the ledger shows it.
+
+A *length* is a number of steps, so it is one more than the last step if steps count from 0.
+"""
 
 from __future__ import annotations
 
+import itertools
 import statistics
+from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from sweeper.scheduler.ledger import Ledger, Training
 
 FREE_START = 2.0
 """The seconds of start-up that a budget in trainings ignores."""
+_ABOUT_EQUAL = 1.05
+
+
+class Plan(NamedTuple):
+    """What it would take to finish a trial."""
+
+    cost: float
+    end: float
+    """The length that it is expected to have."""
+    length: int
+    """The length that it is planned to have, which sets its milestones."""
+    first: float
+    """The steps that a trial trains before it can first be paused."""
+    per_step: float
 
 
 @dataclass
@@ -20,97 +39,167 @@ class Costs:
     ledger: Ledger
     unit: Literal["trainings", "seconds"]
     setting_of_max_step: int | None
+    """If that is a number."""
+    fixed_length: int | None = None
+    """Otherwise, the length of one training: from an expression, or that of the first trial."""
     elapsed: float = 0.0
     """The seconds for which the search has run, over all runs."""
+    _shares: list[float] = field(default_factory=list)
+
+    @property
+    def reports_once(self) -> bool:
+        """Whether trials give one value, at their end, which is then step 0."""
+        return bool(self.ledger.complete) and not self.ledger.furthest
 
     @property
     def given_max_step(self) -> int | None:
-        """It says nothing if trials give one value, at their end, which is then step 0."""
-        reports_once = self.ledger.complete and not self.ledger.furthest
-        return None if reports_once else self.setting_of_max_step
+        return None if self.reports_once else self.setting_of_max_step
 
     @property
-    def max_step(self) -> int | None:
-        """As given, or else the furthest step, once a trial has run to its end."""
-        if self.given_max_step is None and self.ledger.complete:
-            return self.ledger.furthest
-        return self.given_max_step
-
-    @property
-    def last_step(self) -> int:
-        """The step to plan for, which trials may show to differ from `max_step`."""
+    def unit_length(self) -> int | None:
+        """The length of one training, which does not change once it is known."""
         ledger = self.ledger
-        if len(ledger.complete) >= 3 and ledger.last_steps == {ledger.furthest}:
-            return ledger.furthest
-        return max(self.given_max_step or 0, ledger.furthest)
+        if self.reports_once:
+            return 1
+        if self.setting_of_max_step is not None:
+            return self.setting_of_max_step + ledger.offset
+        if self.fixed_length is None and ledger.complete:
+            first = min(ledger.complete, key=lambda training: training.number)
+            if first.number < min(ledger.running, default=first.number + 1):
+                self.fixed_length = first.steps[-1] + ledger.offset
+        return self.fixed_length
 
     @property
-    def length(self) -> int:
-        """The steps of a training that reaches `last_step`."""
-        return self.last_step + self.ledger.offset
+    def usual_length(self) -> int:
+        """`unit_length`, or the least that it can be."""
+        return self.unit_length or max(self.ledger.furthest + self.ledger.offset, 1)
 
     @property
     def spent(self) -> float:
-        """Until `max_step` is known, this is an upper bound."""
+        """Until `unit_length` is known, this is an upper bound."""
         if self.unit == "seconds":
             return self.elapsed
         ledger = self.ledger
-        spent = ledger.steps / self._steps_per_training + len(ledger.silent_complete)
-        if not ledger.starts and (whole := self._silent_seconds):
+        spent = ledger.steps / self.usual_length + len(ledger.silent_complete)
+        if not ledger.starts and (whole := _median(sorted(ledger.silent_complete))):
             spent += sum(min(seconds / whole, 1) for seconds in ledger.silent_failed)
         return spent
+
+    @property
+    def lengths_vary(self) -> bool:
+        """Whether trials stop themselves, so that the cost of finishing one is a guess."""
+        shares = self._shares_trained()
+        if not shares or self._agree(shares):
+            return False
+        return max(shares[-1], 1) > _ABOUT_EQUAL * min(shares[0], 1)
 
     def to_finish(self, training: Training | None = None) -> float:
         """What the rest of a trial will cost, or all of a new one."""
         ledger = self.ledger
         if not ledger.starts:
-            return 1.0 if self.unit == "trainings" else self._silent_seconds
+            return 1.0 if self.unit == "trainings" else _median(sorted(ledger.silent_complete))
         progress = ledger.running.get(training.number) if training else None
-        steps, start_up = self.length, self._start_up_seconds
+        steps, start_up = self._expected_length(training), self._start_up_seconds
         if progress and progress.last_step is not None:
-            steps, start_up = self.last_step - progress.last_step, 0.0
-        elif (
-            training
-            and training.steps
-            and (training.is_frozen or (progress and progress.is_thawed))
-        ):
-            steps, start_up = self.last_step - training.steps[-1], 0.0
-        elif training and training.steps and ledger.resumes:
-            # Until a paused trial has been seen to use a checkpoint, none is trusted to.
-            steps = min(steps, self.last_step - training.steps[-1] + ledger.most_redone)
-        if self.unit == "trainings":
-            return steps / self._steps_per_training
-        return steps * self._seconds_per_step(training) + start_up
+            steps, start_up = steps - progress.last_step - ledger.offset, 0.0
+        elif training and training.steps:
+            rest = steps - training.steps[-1] - ledger.offset
+            if training.is_frozen or (progress and progress.is_thawed):
+                steps, start_up = rest, 0.0
+            elif ledger.resumes:
+                # Until a paused trial has been seen to use a checkpoint, none is trusted to.
+                steps = min(steps, rest + ledger.most_redone)
+        return steps * self._per_step(training) + start_up * (self.unit == "seconds")
+
+    def plan_of(self, training: Training | None) -> Plan:
+        """For choosing between trials, where even a budget in trainings minds a slow start-up."""
+        ledger, cost, per_step = self.ledger, self.to_finish(training), self._per_step(training)
+        # The first attempts import libraries that later ones inherit, and a busy machine slows any.
+        is_slow = len(ledger.start_ups) > 2 and ledger.start_ups[0] > FREE_START
+        if self.unit == "trainings" and is_slow and not (training and training.steps):
+            cost += self._start_up_seconds / max(self._seconds_per_step(), 1e-9) * per_step
+        first = _median(ledger.first_steps)
+        return Plan(cost, self._expected_length(training), self._length(training), first, per_step)
 
     @property
     def to_first_report(self) -> float:
         """In trainings."""
-        return _median(self.ledger.first_steps) / self._steps_per_training
+        return statistics.median_high(self.ledger.first_steps or [0]) / self.usual_length
 
     def to_next_report(self, training: Training) -> float:
         """In trainings."""
         rest, steps = self.to_finish(training), training.steps
         if not steps:
             return min(rest, self.to_first_report)
-        stride = steps[-1] - (steps[-2] if len(steps) > 1 else -self.ledger.offset)
-        return rest - max(self.last_step - steps[-1] - stride, 0) / self._steps_per_training
+        later = (
+            self._expected_length(training)
+            - steps[-1]
+            - self.ledger.offset
+            - self._stride(training)
+        )
+        return rest - max(later, 0) / self.usual_length
 
-    def start_up_steps(self, slots: int) -> float:
-        """How many steps could be trained in the time that it takes to start an attempt."""
-        # The first attempts import libraries that later ones inherit, and a busy machine slows any.
-        start_ups = self.ledger.start_ups
-        is_quick = len(start_ups) <= slots + 1 or start_ups[0] <= FREE_START
-        if self.unit == "trainings" and (is_quick or self._start_up_seconds <= FREE_START):
-            return 0.0
-        return self._start_up_seconds / max(self._seconds_per_step(), 1e-9)
+    def seconds_per_training(self) -> float | None:
+        ledger = self.ledger
+        if not ledger.starts:
+            return _median(sorted(ledger.silent_complete)) or None
+        if not (self.unit_length and (ledger.timed_steps or ledger.complete)):
+            return None
+        return self.unit_length * self._seconds_per_step() + self._start_up_seconds
 
-    @property
-    def _steps_per_training(self) -> int:
-        return max((self.given_max_step or self.ledger.furthest) + self.ledger.offset, 1)
+    def usual_silence(self, training: Training) -> float | None:
+        """The seconds for which a healthy trial like this one may report nothing."""
+        ledger = self.ledger
+        if not (ledger.start_ups or ledger.silent_complete or training.timed_steps):
+            return None
+        between = self._stride(training) * self._seconds_per_step(training) if training.steps else 0
+        return max(between, _median(ledger.start_ups), _median(sorted(ledger.silent_complete)))
 
-    @property
-    def _silent_seconds(self) -> float:
-        return statistics.fmean(self.ledger.silent_complete or [0.0])
+    def _length(self, training: Training | None) -> int:
+        """As planned. A new trial is taken to be like the latest ones."""
+        ledger = self.ledger
+        if self.reports_once:
+            return 1
+        if training and training.max_step:
+            return (ledger.planned_step(training.number, None) or 0) + ledger.offset
+        latest = itertools.islice(reversed(ledger.trainings.values()), 10)
+        if not (training and training.steps) and (
+            own := [t.max_step for t in latest if t.max_step]
+        ):
+            return round(statistics.fmean(own))
+        return self.usual_length
+
+    def _expected_length(self, training: Training | None) -> float:
+        """From its plan, and from the complete trials that got further along theirs."""
+        length, shares = self._length(training), self._shares_trained()
+        done = (training.steps[-1] + self.ledger.offset) if training and training.steps else 0
+        longer = shares[bisect_right(shares, done / length) :]
+        if self._agree(shares) and done <= round(shares[-1] * length):
+            return round(shares[-1] * length)
+        planned = length if done <= length else 1.5 * done
+        if not self.lengths_vary:
+            return planned
+        return (planned + sum(longer) * length) / (1 + len(longer))
+
+    def _shares_trained(self) -> list[float]:
+        """In order, how much of its planned length each complete trial trained."""
+        ledger = self.ledger
+        if len(self._shares) == len(ledger.complete):
+            return self._shares
+        shares = sorted((t.steps[-1] + ledger.offset) / self._length(t) for t in ledger.complete)
+        self._shares = shares if self.unit_length else []
+        return shares
+
+    @staticmethod
+    def _agree(shares: Sequence[float]) -> bool:
+        return len(shares) >= 3 and shares[0] == shares[-1]
+
+    def _stride(self, training: Training) -> int:
+        *_, before, last = [-self.ledger.offset, *training.steps]
+        return last - before
+
+    def _per_step(self, training: Training | None) -> float:
+        return self._seconds_per_step(training) if self.unit == "seconds" else 1 / self.usual_length
 
     def _seconds_per_step(self, training: Training | None = None) -> float:
         ledger = self.ledger
@@ -127,4 +216,5 @@ class Costs:
 
 
 def _median(ordered: Sequence[float]) -> float:
-    return ordered[len(ordered) // 2] if ordered else 0.0
+    """The lower one, since the first trial may have been slowed by a download."""
+    return ordered[(len(ordered) - 1) // 2] if ordered else 0.0

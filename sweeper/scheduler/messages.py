@@ -6,6 +6,8 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from optuna.distributions import BaseDistribution
+
 from sweeper.access.snapshot import TrialSnapshot
 from sweeper.config.settings import Settings
 from sweeper.diagnosis import Verdict
@@ -113,6 +115,15 @@ class Created:
 
 
 @dataclass(frozen=True)
+class Drawn:
+    """The trial has these parameters by now, as the sampler has them."""
+
+    trial: TrialId
+    params: Mapping[str, Any]
+    distributions: Mapping[str, BaseDistribution]
+
+
+@dataclass(frozen=True)
 class RungChosen:
     trial: TrialId
     rung: Rung
@@ -197,6 +208,7 @@ Event = (
     | Failed
     | Opened
     | Created
+    | Drawn
     | RungChosen
     | RuledOut
     | Assigned

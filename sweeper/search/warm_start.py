@@ -18,7 +18,8 @@ from sweeper.config.readers import Invalid
 from sweeper.config.settings import Settings
 from sweeper.config.space import Space
 from sweeper.errors import ConfigError
-from sweeper.search.sampler import Observation, position_of, rank, value_at
+from sweeper.search.observations import best_first, observe
+from sweeper.search.points import position_of, value_at
 from sweeper.study.record import real_params
 
 FIRST = 4
@@ -59,9 +60,9 @@ def read_warm_start(paths: Sequence[Path], minimize: bool, space: Space) -> Warm
 
 def best_params(trials: Sequence[FrozenTrial], minimize: bool) -> list[dict[str, Any]]:
     """The parameters of the better half of a study's trials, best first, without failures."""
-    ranked, scores = rank([Observation(trial, minimize) for trial in trials if trial.params])
-    better = ranked[: math.ceil(len(scores) / 2)]
-    return [real_params(each.trial) for each in better if math.isfinite(each.loss)]
+    observations = observe(trials, minimize)
+    better = best_first(observations)[: math.ceil(len(observations) / 2)]
+    return [real_params(each.trial) for each in better]
 
 
 def first_to_try(

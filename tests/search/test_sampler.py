@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from sweeper.search.sampler import CurveSampler, Observation, position_of, rank, value_at
+from sweeper.search.points import position_of, value_at
+from sweeper.search.sampler import CurveSampler
 
 
 def paused_study(loss, count, seed=0, direction="minimize"):

@@ -1,38 +1,39 @@
 """Decides how a `budget` is spent: which trial pauses, which goes on, and when a new one may start.
 
-The method is asynchronous successive halving with pauses. A trial goes past a milestone only while
-it is among the better trials that got there, and while its pace could still take it to the best
-finished result. The last of the budget finishes the leaders. docs/search.md explains it at length.
+At each of its milestones, a trial goes on only if no paused trial and no new one has a better
+priority. The last of the budget finishes the leaders. docs/search.md explains it at length.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from sweeper.diagnosis import Verdict
 from sweeper.launchers.base import Crowded
 from sweeper.scheduler import messages as m
 from sweeper.scheduler import policy as p
+from sweeper.scheduler.budget_notices import budget_notices
 from sweeper.scheduler.costs import Costs
 from sweeper.scheduler.ledger import Training
-from sweeper.scheduler.milestones import Milestones, level_of
 from sweeper.scheduler.policies.limits import SearchLimits
+from sweeper.scheduler.priorities import Priorities
 from sweeper.scheduler.specs import SEARCH, Continue, TrialId, TrialSpec, Work
 from sweeper.scheduler.states import Attempt, AttemptPhase
+from sweeper.search.points import Point
 from sweeper.study.record import Outcome
-from sweeper.views.events import Notice
 from sweeper_workers.protocol.messages import Report
 
-FIRST_MILESTONE = 0.015
-"""No trial is judged before this share of a training."""
-LAST_MILESTONE = 0.7
-"""Nor after this share."""
 SMALL_BUDGET = 8
-"""With fewer trainings than this, a third of the trials at a milestone go on, and not half."""
-RESERVE = 1.25
+"""With at least this many trainings, the first trial runs to its end. It shows how a whole curve
+goes for parameters that were not picked by their early values."""
+RESERVE = 1.1
 """The trainings that are kept back to finish the leaders."""
+GUESSED = 1.3
+"""Where trials stop themselves, the cost of finishing one may be off by this factor."""
+KEPT = 3
+"""At each milestone, at least so many paused trials are not pruned."""
 
 _SPENDING_INTERVAL = 5.0
 
@@ -49,13 +50,21 @@ class BudgetedSearch(p.Policy):
         minimize: bool,
         slots: int = 1,
         stored: Mapping[str, float] = {},
+        runs_after: int = 0,
     ) -> None:
-        """`stored` is what `spending` returned in the last run."""
+        """`stored` is what `spending` returned in the last run. A budget in seconds leaves time for
+        `runs_after` whole trainings of a confirmation."""
         self.total, self.slots, self.costs = total, slots, costs
-        self.milestones = Milestones(costs, minimize=minimize)
+        self.priorities = Priorities(costs, minimize=minimize)
+        self._runs_after = runs_after
         self._limits, self._ledger = limits, costs.ledger
         self._in_trainings = costs.unit == "trainings"
         costs.elapsed += stored.get("seconds", 0.0)
+        if costs.fixed_length is None and stored and self._ledger.complete:
+            # Before format 3, a training was as long as the longest trial.
+            costs.fixed_length = int(
+                stored.get("length", self._ledger.furthest + self._ledger.offset)
+            )
         self._used_up_total = 0.0 if self._in_trainings else stored.get("used_up", 0.0)
         """A total that an earlier run found used up. Only a larger one allows new trials."""
         self._last_tick: float | None = None
@@ -65,6 +74,8 @@ class BudgetedSearch(p.Policy):
     def spending(self) -> dict[str, float]:
         """What is spent, by unit, as it is stored."""
         spent = {"seconds": self.costs.elapsed}
+        if length := self.costs.unit_length:
+            spent["length"] = length
         if self._in_trainings:
             return {"trainings": round(self.costs.spent, 4), **spent}
         # A resume knows the attempts' times less exactly than their own run did, so it might
@@ -78,14 +89,12 @@ class BudgetedSearch(p.Policy):
 
     def propose(self, sweep: p.Sweep) -> Iterator[Continue]:
         drawing = _count_drawing(sweep)
-        left, milestones = self._left_beside(drawing), self.milestones
-        chosen: Iterator[Training] = iter(())
+        left = self._left_beside(drawing)
+        chosen: Sequence[Training] = ()
         if not self._may_draw(drawing) or self._is_ending(left):
-            chosen = (training for training in self._finalists(left) if training.can_continue)
-        elif self.costs.max_step is not None or left >= RESERVE * self.costs.to_finish():
-            levels = reversed(range(len(milestones.levels)))
-            paused = (t for at in levels for t in milestones.paused_at(at, self._places(at)))
-            chosen = filter(milestones.keeps_pace, paused)
+            chosen = [training for training in self._finalists(left) if training.can_continue]
+        elif self.costs.unit_length or left >= RESERVE * self.costs.to_finish():
+            chosen = self._better_than_new(left)
         return (Continue(TrialId(SEARCH, training.number)) for training in chosen)
 
     def admits(self, work: Work, ahead: Sequence[TrialSpec], sweep: p.Sweep) -> bool:
@@ -109,13 +118,22 @@ class BudgetedSearch(p.Policy):
 
     def hear(self, news: p.News, sweep: p.Sweep) -> Iterator[p.Order]:
         match news:
+            case m.Opened(study, trials=trials) if study == SEARCH:
+                for each in (t for t in trials if t.number in self._ledger.trainings):
+                    self.priorities.place(
+                        each.number, Point.of(each.drawn, each.stored.distributions)
+                    )
+                    self.priorities.update(each.number, each.values[0] if each.values else None)
+            case m.Drawn(TrialId(study, number), params, distributions) if study == SEARCH:
+                self.priorities.place(number, Point.of(params, distributions))
             case p.Asked(Attempt(trial=trial), Report()) if trial and trial.id.study == SEARCH:
-                self.milestones.update(self._ledger.trainings[trial.id.number])
+                self.priorities.update(trial.id.number)
             case p.AttemptStarted(attempt) if attempt.study == SEARCH:
                 # A cluster may turn out to have more slots.
                 self.slots, self._is_over = max(self.slots, len(sweep.attempts)), False
             case p.TrialChanged(trial) if trial.id.study == SEARCH:
-                self.milestones.update(self._ledger.trainings[trial.id.number])
+                values = trial.record.values
+                self.priorities.update(trial.id.number, values[0] if values else None)
                 if trial.attempt:
                     yield from (_prune(number) for number in self._hopeless())
                     yield from self._account(sweep)
@@ -145,27 +163,30 @@ class BudgetedSearch(p.Policy):
             a for a in sweep.paused.values() if a.phase is not AttemptPhase.FROZEN and not a.exited
         ]
         if frozen and not any(a.is_beside(attempts[0].launched.allocation) for a in leaving):
-            worst = max((self._ledger.trainings[number] for number in frozen), key=self._standing)
-            yield p.Release(frozen[worst.number])
+            places = {number: place for place, number in enumerate(self.priorities.prospects)}
+            yield p.Release(frozen[max(frozen, key=lambda number: places.get(number, math.inf))])
 
     def _account(self, sweep: p.Sweep) -> Iterator[p.Order]:
         self._next_spending = sweep.now + _SPENDING_INTERVAL
-        yield from (Notice(text, key=f"budget:{key}") for key, text in self._warnings())
+        yield from budget_notices(self.costs, self.total, self.slots, is_over=self._is_over)
         yield m.StoreSpending(SEARCH, self.spending())
 
     # What is left
 
-    def _committed(self, training: Training, asking: int | None) -> float:
+    def _committed(self, training: Training, asking: Training | None) -> float:
         """The trainings that a running trial will spend before it can next be paused."""
         # An objective that never asks whether to pause runs to its end.
         can_pause = training.may_pause and (self._ledger.pauses or asking is not None)
         return self.costs.to_next_report(training) if can_pause else self.costs.to_finish(training)
 
-    def _left(self, asking: int | None = None) -> float:
+    def _left(self, asking: Training | None = None) -> float:
         """The budget that is neither spent nor committed to a running trial but `asking`."""
         left = self.total - self.costs.spent + 1e-9
-        others = (self._ledger.trainings[n] for n in self._ledger.running if n != asking)
-        return left - sum(self._committed(each, asking) for each in others if self._in_trainings)
+        if not self._in_trainings:
+            rounds = math.ceil(self._runs_after / self.slots)
+            return left - min(rounds * self.costs.to_finish(), self.total / 2) * self._has_result
+        others = (self._ledger.trainings[n] for n in self._ledger.running)
+        return left - sum(self._committed(each, asking) for each in others if each is not asking)
 
     def _left_beside(self, drawing: int) -> float:
         """`drawing` is the number of new trials that have a slot, but have not yet begun."""
@@ -176,7 +197,7 @@ class BudgetedSearch(p.Policy):
     def _is_failing(self) -> bool:
         """Trials that fail before they report cost nothing, and must not be drawn without end."""
         ledger = self._ledger
-        failures = ledger.failures if self.costs.max_step is None else len(ledger.silent_failed)
+        failures = ledger.failures if self.costs.unit_length is None else len(ledger.silent_failed)
         return self._in_trainings and failures >= max(20, 5 * self.total)
 
     @property
@@ -191,149 +212,124 @@ class BudgetedSearch(p.Policy):
             return False
         if idle and not self._has_result:
             # Until one trial has run to its end, a budget in trainings has no size.
-            return left > 1e-6 or (self._in_trainings and self.costs.max_step is None)
+            return left > 1e-6 or (self._in_trainings and self.costs.unit_length is None)
         worthwhile = idle or not self._ledger.pauses or not self._is_ending(left)
         return worthwhile and left >= self.costs.to_finish() and left > 1e-6
 
     # Who goes on
 
-    def _places(self, level: int) -> int:
-        """How many trials go on from a milestone."""
-        total = self.total * (1 if self._in_trainings else self.slots)
-        is_small = total < SMALL_BUDGET * self.costs.to_finish()
-        return len(self.milestones.levels[level]) // (3 if is_small else 2)
+    def _unfinished(self) -> list[Training]:
+        """Those that run or may go on, and that the model has seen, most promising first."""
+        trainings = (self._ledger.trainings[number] for number in self.priorities.prospects)
+        running = self._ledger.running
+        return [t for t in trainings if t.may_pause and (t.can_continue or t.number in running)]
 
-    def _is_milestone(self, level: int) -> bool:
-        """Whether stopping trials here saves more than starting others costs."""
-        length, start_up = self.costs.length, self.costs.start_up_steps(self.slots)
-        first = max(FIRST_MILESTONE * length, start_up / 2)
-        return bool(first <= 2**level <= min(LAST_MILESTONE * length, length - start_up))
+    def _better_than_new(self, left: float, asking: Training | None = None) -> list[Training]:
+        """The trials whose priority beats that of a new one, best first."""
+        priorities = self.priorities
+        waiting = [t for t in self._unfinished() if t.can_continue or t is asking]
+        able = [t for t in waiting if priorities.has_hope(t.number) and self._fits(t, left, asking)]
+        if not able:
+            return []
+        *each, new = priorities.of(able, left * (1 if self._in_trainings else self.slots))
+        # Between equals, the running trial goes on, since a pause is never quite free.
+        ranked = sorted(
+            zip(each, able, strict=True), key=lambda pair: (pair[0], pair[1] is not asking)
+        )
+        return [training for own, training in ranked if own <= new or priorities.is_exhausted]
 
-    def _contenders(self) -> list[Training]:
-        """The unfinished trials that are most worth finishing, best first."""
-        milestones = self.milestones
-        trainings = [self._ledger.trainings[number] for number in self._ledger.running]
-        for level in range(len(milestones.levels)):
-            trainings += itertools.islice(milestones.paused_at(level), self.slots + 1)
-
-        return sorted((each for each in trainings if each.may_pause), key=self._standing)
-
-    def _standing(self, training: Training) -> tuple[float, int]:
-        """Lower for a more promising trial."""
-        if (level := level_of(training)) < 0:
-            return math.inf, training.number
-        # A place at a late milestone says more than the same place at an early one.
-        place = (self.milestones.rank(training) + 1) / 2 ** (0.3 * level)
-        return place * (1 if self.milestones.keeps_pace(training) else 10), training.number
+    def _fits(self, training: Training, left: float, asking: Training | None) -> bool:
+        """Whether that much of the budget can finish the trial."""
+        costs = self.costs
+        cost = costs.to_finish(training)
+        if costs.lengths_vary:
+            cost = max(cost / GUESSED**2, costs.to_next_report(training) * self._in_trainings)
+        if (
+            self._in_trainings
+            and training is not asking
+            and training.number in self._ledger.running
+        ):
+            cost -= self._committed(training, asking)
+        return cost <= left
 
     def _is_ending(self, left: float) -> bool:
         """Whether what is left of the budget is needed to finish trials."""
-        if self.costs.max_step is None:
+        costs, priorities = self.costs, self.priorities
+        if costs.unit_length is None:
             return False
-        # In seconds, the leader may be slower than the others.
-        leader = [] if self._in_trainings else self._contenders()[:1]
-        return left < RESERVE * max(map(self.costs.to_finish, [None, *leader]))
+        new, margin = costs.to_finish(), GUESSED if costs.lengths_vary else 1.0
+        if left < RESERVE * margin * new:
+            return True
+        # The leader may be longer or slower than the others.
+        leader = next(iter(self._unfinished()), None)
+        if not leader or priorities.prospects[leader.number].mean >= priorities.best:
+            return False
+        return margin * costs.to_finish(leader) + new / 4 > left >= costs.to_finish(leader) / margin
 
-    def _finalists(self, left: float, asking: int | None = None) -> list[Training]:
+    def _finalists(self, left: float, asking: Training | None = None) -> list[Training]:
         """The best trials that the rest of the budget can finish, at most one for each slot."""
-        contenders, finalists, ledger = self._contenders(), [], self._ledger
-        for training in contenders:
-            cost = self.costs.to_finish(training)
-            if self._in_trainings and training.number in ledger.running.keys() - {asking}:
-                cost -= self._committed(training, asking)
-            if cost <= left:
-                finalists.append(training)
-                left -= cost * self._in_trainings
+        contenders, ledger = self._unfinished(), self._ledger
         protected = sum(not ledger.trainings[number].may_pause for number in ledger.running)
+        most = max(max(self.slots, len(ledger.running)) - protected, 1)
+        finalists: list[Training] = []
+        for training in contenders:
+            if len(finalists) < most and self._fits(training, left, asking):
+                finalists.append(training)
+                is_paid = training is not asking and training.number in ledger.running
+                paid = self._committed(training, asking) * is_paid
+                left -= (self.costs.to_finish(training) - paid) * self._in_trainings
         if not (finalists or protected or self._has_result):
             # Going over the budget is better than ending with no model.
             return sorted(contenders, key=self.costs.to_finish)[:1]
-        return finalists[: max(max(self.slots, len(ledger.running)) - protected, 1)]
+        return finalists
 
     def _pauses(self, number: int, drawing: int) -> bool:
         """Whether a running trial should give up its slot now."""
-        training, costs = self._ledger.trainings[number], self.costs
-        before = self._ledger.running[number].reports_before
+        ledger, costs = self._ledger, self.costs
+        training, before = ledger.trainings[number], ledger.running[number].reports_before
         if not training.may_pause or len(training.steps) == before:
             return False
-        if training.max_step and self._ledger.is_last_report(number, None):
+        # A trial's one value may be its result.
+        if not ledger.furthest or ledger.is_last_report(number, costs.given_max_step):
             return False
-        if not self._ledger.furthest:
-            return False  # Its one value may be its result.
-        if costs.max_step is None:
-            if number == min(self._ledger.running):
-                return False  # It finds out how long a training is.
-        elif training.steps[-1] >= costs.last_step:
-            return False
-        left = self._left(number)
+        is_first = number == min(ledger.running)
+        if is_first and costs.unit_length is None:
+            return False  # It finds out how long a training is.
+        left = self._left(training)
         if not self._limits.has_room(drawing) or self._is_ending(left):
-            return training not in self._finalists(left, number)
-        if costs.max_step is None and left < RESERVE * self._in_trainings:
+            return training not in self._finalists(left, training)
+        if costs.unit_length is None and left < RESERVE * self._in_trainings:
             return True
-        if (level := level_of(training)) == level_of(training, before):
+        total = self.total * (1 if self._in_trainings else self.slots)
+        if is_first and not self._has_result and total >= SMALL_BUDGET * self._one_training:
             return False
-        is_behind = self.milestones.rank(training) >= self._places(level)
-        return self._is_milestone(level) and (is_behind or not self.milestones.keeps_pace(training))
+        if not self.priorities.has_passed_a_milestone(training, before):
+            return False
+        return training not in self._better_than_new(left, training)[: self.slots]
+
+    @property
+    def _one_training(self) -> float:
+        return 1.0 if self._in_trainings else self.costs.seconds_per_training() or 0.0
 
     def _hopeless(self) -> list[int]:
         """The paused trials that are too far behind to be continued."""
-        numbers, milestones = [], self.milestones
-        for level, standings in enumerate(milestones.levels):
-            # Later trials may push a trial up among the better share, but hardly this far.
-            places = self._places(level) + math.sqrt(len(standings))
-            for training in itertools.islice(milestones.paused_at(level), self.slots + 1, None):
-                if milestones.rank(training) >= places or not milestones.keeps_pace(training):
-                    numbers.append(training.number)
+        paused = [training for training in self._unfinished() if training.can_continue]
+        kept = max(KEPT, self.slots + 1)
+        if len(paused) <= kept:
+            return []
+        # A larger budget may follow, so these are the priorities of a full one.
+        *each, new = self.priorities.of(
+            paused, self.total * (1 if self._in_trainings else self.slots)
+        )
+        numbers, ahead = [], Counter[int]()
+        for training, own in zip(paused, each, strict=True):
+            prospect = self.priorities.prospects[training.number]
+            ahead[prospect.level] += 1
+            is_far = own > new + prospect.deviation / 2 and not self.priorities.is_exhausted
+            is_far |= not self.priorities.has_hope(training.number)
+            if ahead[prospect.level] > kept * (1 if is_far else 4):
+                numbers.append(training.number)
         return sorted(numbers)
-
-    def _warnings(self) -> Iterator[tuple[str, str]]:
-        ledger, costs = self._ledger, self.costs
-        given, furthest = costs.given_max_step, ledger.furthest
-        if ledger.restarts and not ledger.resumes:
-            yield (
-                "starts_over",
-                "a paused trial was no longer frozen and started over, and the repeated steps count"
-                f" against the budget: so far {ledger.redone} of {ledger.steps}. A Python objective"
-                " can save with `trial.checkpoint()` before it raises TrialPruned, and load"
-                " `trial.last_checkpoint`",
-            )
-        if given is not None and furthest > given:
-            yield (
-                "max_step_passed",
-                f"a trial reported step {furthest}, past `max_step` ({given}), so a training costs"
-                " more than the budget counts on; set `max_step` to the last step that is reported",
-            )
-        is_short = given is not None and ledger.complete and furthest < given
-        if (
-            given
-            and is_short
-            and (costs.last_step < given or (self._is_over and furthest < 0.9 * given))
-        ):
-            yield (
-                "max_step_not_reached",
-                f"no trial has reached `max_step` ({given}): the longest ended at step"
-                f" {furthest}; set `max_step` to the last step that is reported",
-            )
-        if ledger.silent_complete and not ledger.starts:
-            yield (
-                "no_reports",
-                "the objective reports no steps, so every trial is a whole training; call"
-                " `trial.report` and `trial.should_prune` to get more from the budget",
-            )
-        if self._is_too_small():
-            yield (
-                "too_small",
-                "the budget is too small for one training, so the sweep goes over it to finish"
-                " one; raise `budget` to search",
-            )
-
-    def _is_too_small(self) -> bool:
-        ledger = self._ledger
-        if self.costs.max_step is None and not ledger.silent_complete:
-            return not self._in_trainings and self.costs.elapsed > self.total
-        # Before two reports of one attempt, start-up cannot be told from training.
-        measured = self._in_trainings or ledger.timed_steps or ledger.silent_complete
-        return bool(measured) and self.costs.to_finish() > self.total + 1e-9
 
 
 def _count_drawing(sweep: p.Sweep) -> int:

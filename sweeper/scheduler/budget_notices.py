@@ -1,0 +1,71 @@
+"""What a user is told about a `budget`: what it comes to, and what makes it go less far."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from sweeper.formatting import show_duration
+from sweeper.scheduler.costs import Costs
+from sweeper.views.events import Notice
+
+
+def budget_notices(costs: Costs, total: float, slots: int, *, is_over: bool) -> Iterator[Notice]:
+    """Each has a key, so that it is shown once."""
+    seconds = costs.seconds_per_training()
+    if seconds and costs.unit == "trainings" and costs.spent < total / 2:
+        steps = f" of {costs.unit_length:,} steps" if (costs.unit_length or 0) > 1 else ""
+        rest = (total - costs.spent) * seconds / min(slots, total)
+        told = f"one training{steps} takes about {_rounded(seconds)}"
+        yield Notice(f"{told}, and the rest of the budget about {_rounded(rest)}", False, "budget")
+    for key, text in _warnings(costs, total, is_over):
+        yield Notice(text, key=f"budget:{key}")
+
+
+def _rounded(seconds: float) -> str:
+    return show_duration(float(f"{seconds:.2g}"))
+
+
+def _warnings(costs: Costs, total: float, is_over: bool) -> Iterator[tuple[str, str]]:
+    ledger = costs.ledger
+    if ledger.restarts and not ledger.resumes:
+        yield (
+            "starts_over",
+            "a paused trial was no longer frozen and started over, and the repeated steps count"
+            f" against the budget: so far {ledger.redone} of {ledger.steps}. A Python objective"
+            " can save with `trial.checkpoint()` before it raises TrialPruned, and load"
+            " `trial.last_checkpoint`",
+        )
+    # Trials may be longer or shorter than `max_step`, but if all are alike it was meant otherwise.
+    given, last = costs.given_max_step, min(ledger.last_steps, default=0)
+    is_sure = len(ledger.complete) >= (1 if is_over else 2) and ledger.last_steps == {
+        ledger.furthest
+    }
+    if given and is_sure and not ledger.shortfalls and not 0.9 * given <= last <= given:
+        yield (
+            "max_step",
+            f"trials end at step {last}, but the budget counts in trainings that end at `max_step`"
+            f" ({given}); set that to the last step that is reported",
+        )
+    if ledger.silent_complete and not ledger.starts:
+        yield (
+            "no_reports",
+            "the objective reports no steps, so every trial is a whole training; call"
+            " `trial.report` and `trial.should_prune` to get more from the budget",
+        )
+    if _is_too_small(costs, total):
+        yield (
+            "too_small",
+            "the budget is too small for one training, so the sweep goes over it to finish"
+            " one; raise `budget` to search",
+        )
+
+
+def _is_too_small(costs: Costs, total: float) -> bool:
+    if costs.unit == "trainings":
+        return total < 1
+    ledger = costs.ledger
+    return (
+        costs.elapsed > total
+        and len(ledger.complete) + len(ledger.silent_complete) <= 1
+        and len(ledger.trainings) <= len(ledger.running) + 1
+    )
