@@ -9,7 +9,7 @@ from typing import Any
 from optuna.distributions import BaseDistribution, FloatDistribution, IntDistribution
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.analysis.results import leaders_of
+from sweeper.analysis.answer import Answer
 from sweeper.config.readers import show_size
 from sweeper.formatting import counted, one_line, show_value
 from sweeper.study.record import Outcome
@@ -20,10 +20,11 @@ _EDGE = 0.05
 _HEADROOM = 1.1
 
 
-def advice_of(study: StudySnapshot) -> Iterator[str]:
-    if best := leaders_of(study).best:
+def advice_of(study: StudySnapshot, answer: Answer) -> Iterator[str]:
+    if answer.best:
+        best = answer.best.trial
         results = [trial for trial in study.trials if trial.values]
-        if len(results) > 1 and all(trial.values == best.values for trial in results):
+        if len(results) > 1 and len({trial.values for trial in results}) == 1:
             yield (
                 f"All {counted(len(results), 'trial')} gave the same value, so none is better than"
                 " another: check that the script uses its parameters, or widen their ranges."

@@ -65,6 +65,17 @@ class Standings:
     comparison: Comparison
     candidates: tuple[Candidate, ...]
     """The finalists from best to worst, and then the defaults."""
+    is_against_defaults: bool = False
+
+    @property
+    def to_use(self) -> Candidate:
+        """The winner, unless what it was compared with did better, clearly or not."""
+        against, comparison = self.against, self.comparison
+        if not against or comparison.verdict == "better":
+            return self.winner
+        is_behind = comparison.gain.mean <= 0 if comparison.gain else not self.winner.estimate
+        keeps = comparison.verdict == "worse" or (is_behind and against.estimate)
+        return against if keeps and self.is_against_defaults else self.winner
 
     @property
     def ignores_seed(self) -> bool:
@@ -117,7 +128,9 @@ class Confirmation:
         if against is None:
             return Standings(candidates[winner], None, Comparison("unclear"), everyone)
         comparison = compare(self._losses[winner], self._losses[against], picked_from=picked_from)
-        return Standings(candidates[winner], candidates[against], comparison, everyone)
+        return Standings(
+            candidates[winner], candidates[against], comparison, everyone, plan.defaults is not None
+        )
 
     def _losses_of(self, number: int) -> list[float | None]:
         """Up to the first seed whose run has not ended."""

@@ -10,6 +10,7 @@ import math
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import optuna
@@ -155,9 +156,17 @@ class Confirmed:
 
     @property
     def to_use(self) -> Candidate:
-        """The best finalist, unless it is worse than what it was compared with."""
-        is_worse = self.result.comparison.verdict == "worse"
-        return self.result.against if is_worse and self.result.against else self.result.winner
+        return self.result.to_use
+
+    @cached_property
+    def _present_candidates(self) -> tuple[tuple[int, ...], int | None]:
+        return choose_candidates(self.study, len(self.plan.finalists))
+
+    @property
+    def holds(self) -> bool:
+        """False once the search has found other finalists, or the defaults have changed."""
+        finalists, defaults = self._present_candidates
+        return defaults == self.plan.defaults and set(finalists) == set(self.plan.finalists)
 
     @property
     def model_run(self) -> TrialSnapshot | None:

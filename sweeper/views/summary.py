@@ -11,6 +11,7 @@ from rich.text import Text
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.advice import advice_of
+from sweeper.analysis.answer import Answer
 from sweeper.analysis.confirmed import Confirmed, read_confirmed, way_to_confirm
 from sweeper.analysis.results import Leaders, group_failures, leaders_of
 from sweeper.formatting import (
@@ -211,7 +212,7 @@ def _failures(study: StudySnapshot, width: int) -> Iterator[Text]:
 
 
 def _advice(study: StudySnapshot, width: int) -> Iterator[Text]:
-    hints = list(advice_of(study))
+    hints = list(advice_of(study, Answer(study)))
     if hints:
         yield Text("Advice", "bold")
     for hint in hints:

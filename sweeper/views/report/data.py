@@ -15,9 +15,12 @@ from itertools import islice
 from typing import Any
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
+from sweeper.analysis.advice import advice_of
+from sweeper.analysis.answer import Answer
 from sweeper.analysis.confirmed import read_confirmed
 from sweeper.analysis.results import FailureGroup, attributes_of, group_failures, leaders_of
 from sweeper.formatting import one_line, printable
+from sweeper.study.record import CONFIRMS
 from sweeper.views.report.curves import learning_curves
 from sweeper.views.report.importance import FEWEST_RESULTS, importances
 from sweeper.views.status import pending_jobs
@@ -41,6 +44,7 @@ def report_data(study: StudySnapshot) -> dict[str, Any]:
         "curves": learning_curves(study, leaders_of(study)),
         "importances": importance_data(study),
         "confirmed": confirmed_data(study),
+        "answer": answer_data(study),
     }
 
 
@@ -75,7 +79,7 @@ def results_data(study: StudySnapshot) -> dict[str, Any]:
         if getattr(distribution, "log", False)
     }
     return {
-        "leaders": [trial.number for trial in leaders_of(study).front],
+        "leaders": [trial.number for trial in Answer(study).front],
         "logScale": sorted(on_log_scale),
         "failures": [_failure(group) for group in groups[:MOST_CAUSES]],
         "rarerCauses": len(groups[MOST_CAUSES:]),
@@ -84,6 +88,27 @@ def results_data(study: StudySnapshot) -> dict[str, Any]:
 
 def importance_data(study: StudySnapshot) -> list[list[tuple[str, float]]]:
     return [list(shares.items()) for shares in importances(study)]
+
+
+def answer_data(study: StudySnapshot) -> dict[str, Any] | None:
+    """What to use. None with no result, or with several objectives.
+
+    It changes when a trial ends and when the confirmation does, as `leaders` does.
+    """
+    answer = Answer(study)
+    if not (best := answer.best):
+        return None
+    return {
+        "number": best.trial.number,
+        "isDefaults": best.is_defaults,
+        "params": _cells(best.trial.params),
+        "value": cell(best.value),
+        "interval": best.interval and [cell(end) for end in best.interval],
+        "isSingleRun": best.seeds is None,
+        "seeds": best.seeds,
+        "verdict": answer.verdict and answer.verdict.result.comparison.verdict,
+        "advice": list(advice_of(study, answer)),
+    }
 
 
 def confirmed_data(study: StudySnapshot) -> dict[str, Any] | None:
@@ -108,6 +133,8 @@ def trial_row(trial: TrialSnapshot) -> dict[str, Any]:
         "ended": trial.ended and wall_clock(trial.ended),
         "seconds": (seconds := trial.seconds) and round(seconds, 3),
         "attempts": trial.record.attempts or None,
+        "finalist": (finalist := trial.user_attrs.get(CONFIRMS)),
+        "seed": None if finalist is None else trial.record.seed,
         "resumed": trial.was_resumed or None,
         "frozenMemory": trial.frozen_memory,
         "hostMemory": trial.record.peak_host_memory,
