@@ -18,7 +18,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from sweeper.access.opening import OpenStudy
-from sweeper.access.reading import is_running, load_study
+from sweeper.access.reading import is_running, stored_study
 from sweeper.config.settings import Trait, keys_that
 from sweeper.errors import ConfigError, StorageError, SweeperError
 from sweeper.study.layout import StudyFolder, shown, write_atomically
@@ -94,7 +94,7 @@ def _store_for_next_run(folder: StudyFolder, command: SteeringCommand) -> list[s
     # A large study takes seconds to read, and a start would not wait so long for the lock.
     found = read_manifest(folder)
     is_readable = not found or found.storage.kind not in ("memory", "other")
-    study = load_study(folder.path) if is_readable else None
+    study = stored_study(folder) if is_readable else None
     lock = FolderLock(folder, announce=False)
     try:
         manifest = read_manifest(folder)
