@@ -58,6 +58,8 @@ class End:
     best: TrialUpdate | None
     budget: str | None = None
     """What is spent of the budget, in words."""
+    best_is: str | None = None
+    """What the best value rests on, such as "a single run"."""
 
 
 Message = Destination | TrialUpdate | End
@@ -70,9 +72,7 @@ def encode(message: Message) -> bytes:
 def decode(line: bytes) -> Message:
     kind, fields = json.loads(line)
     if kind == "End":
-        return End(
-            fields["state"], fields["best"] and TrialUpdate(**fields["best"]), fields["budget"]
-        )
+        return End(**{**fields, "best": fields["best"] and TrialUpdate(**fields["best"])})
     return TrialUpdate(**fields) if kind == "TrialUpdate" else Destination(**fields)
 
 

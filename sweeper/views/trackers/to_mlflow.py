@@ -87,10 +87,14 @@ class MlflowSink:
         tags = {"sweeper.state": end.state} | ({"sweeper.budget": end.budget} if end.budget else {})
         if best := end.best:
             tags["sweeper.best_trial"] = str(best.number)
+            tags["sweeper.best_is"] = end.best_is or ""
             tags |= {_name(f"best.{name}"): _text(value) for name, value in best.params.items()}
             value = best.results["objective"]
             if self._parent.data.metrics.get("best_objective") != value:
-                self._client.log_metric(parent, "best_objective", value, step=best.number)
+                # MLflow shows the highest step's value, and a verdict may name an earlier trial.
+                earlier = self._client.get_metric_history(parent, "best_objective")
+                step = max([best.number, *(each.step + 1 for each in earlier)])
+                self._client.log_metric(parent, "best_objective", value, step=step)
         for stale in self._parent.data.tags.keys() - tags.keys():
             if end.best and stale.startswith("best."):
                 self._client.delete_tag(parent, stale)

@@ -18,7 +18,7 @@ from threading import Thread
 from typing import IO
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.analysis.results import leaders_of
+from sweeper.analysis.answer import Answer, basis_of
 from sweeper.config.settings import Tracker
 from sweeper.views.event_lines import budget_spent
 from sweeper.views.events import (
@@ -65,9 +65,12 @@ class TrackerView:
             case ParamsDrawn(number, params) if number in self._running:
                 self._tell(replace(self._running[number], params=dict(params)))
             case SweepEnded(study):
-                best = leaders_of(study).best
+                best = Answer(study).best
                 budget = budget_spent(study.budget) if study.budget else None
-                self._end = End(study.state, _update_of(best) if best else None, budget)
+                self._end = End(study.state, None, budget)
+                if best:
+                    best_is = basis_of(best.to_json()) + ", with your defaults" * best.is_defaults
+                    self._end = End(study.state, _update_of(best.trial), budget, best_is)
                 self._outbox.put(self._end)
 
     def close(self) -> None:
