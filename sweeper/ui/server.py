@@ -240,7 +240,7 @@ class Site:
         """An ended study is read again only when its files have changed."""
         if is_running(folder):
             return self._read_row(folder)
-        return self._ended_row(folder, file_times(folder))
+        return self._ended_row(folder, file_times(folder) + file_times(folder.confirmation))
 
     def _read_row(self, folder: StudyFolder) -> dict[str, Any]:
         row = listed(folder, lambda _: self._feed_of(folder).read())

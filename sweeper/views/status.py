@@ -9,11 +9,11 @@ from typing import Any
 
 from sweeper.access.reading import StudyReader, is_running, read_study
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.analysis.confirmed import read_confirmed
-from sweeper.analysis.results import jsonable, leaders_of, result_json
+from sweeper.analysis.answer import Answer
+from sweeper.analysis.results import jsonable, result_json
 from sweeper.study.layout import StudyFolder, shown
 from sweeper.study.metrics import read_measurements
-from sweeper.study.record import Outcome
+from sweeper.study.record import CONFIRMS, Outcome
 from sweeper.views.console import Screen, TerminalScreen, is_terminal, size_of, write_lines
 from sweeper.views.event_lines import rung_of, sweep_began, trial_ended, where_to_look
 from sweeper.views.live_display import DisplayState, draw
@@ -24,7 +24,7 @@ _WATCH_INTERVAL = 0.5
 
 
 def status_json(study: StudySnapshot) -> dict[str, Any]:
-    leaders = leaders_of(study)
+    answer = Answer(study)
     return {
         "name": study.name,
         "state": study.state,
@@ -33,9 +33,9 @@ def status_json(study: StudySnapshot) -> dict[str, Any]:
         "spent": study.spent,
         "budget": vars(study.budget) if study.budget else None,
         "directions": list(study.directions),
-        "best": result_json(leaders.best) if leaders.best else None,
-        **({} if leaders.has_one_objective else {"pareto": list(map(result_json, leaders.front))}),
-        "confirmed": confirmed.to_json() if (confirmed := read_confirmed(study)) else None,
+        "best": answer.best and answer.best.to_json(),
+        **({"pareto": list(map(result_json, answer.front))} if study.directions[1:] else {}),
+        "confirmed": answer.confirmed and answer.confirmed.to_json(),
         **({"queue": pending_jobs(study)} if study.settings.get("slurm") is not None else {}),
         "trials": [jsonable(_trial_json(trial)) for trial in study.trials],
     }
@@ -57,6 +57,7 @@ def _trial_json(trial: TrialSnapshot) -> dict[str, Any]:
         "dir": shown(folder.files) if folder else None,
         "log": shown(folder.log) if folder else None,
         "seed": record.seed if record.owner else None,
+        **({"finalist": trial.user_attrs[CONFIRMS]} if CONFIRMS in trial.user_attrs else {}),
         "rung": rung_of(trial),
         "source": record.source,
         "peak_host_memory": record.peak_host_memory,
@@ -96,9 +97,9 @@ def watch_study(folder: StudyFolder) -> StudySnapshot:
             if reader is not earlier:
                 screen.tell([sweep_began(study)])
             elif news := [trial for trial in ended if trial.number not in known]:
-                leaders = leaders_of(study)
+                answer = Answer(study)
                 for trial in news:
-                    line = trial_ended(trial, leads=trial.number in leaders)
+                    line = trial_ended(trial, leads=trial.number in answer)
                     screen.tell([line, *where_to_look(trial, study)])
             known = {trial.number for trial in ended}
             if not goes_on:
