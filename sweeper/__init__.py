@@ -7,7 +7,8 @@ import os as _os
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
-    from sweeper.access.reading import load_metrics, load_study
+    from sweeper.access.reading import load_metrics
+    from sweeper.analysis.answer import load_study
     from sweeper.api import Sweeper
     from sweeper.errors import ConfigError, SweeperError, SweepFailed
     from sweeper_workers.trial.trial import Trial
@@ -30,7 +31,7 @@ _HOMES = {
     "SweeperError": "sweeper.errors",
     "Trial": "sweeper_workers.trial.trial",
     "load_metrics": "sweeper.access.reading",
-    "load_study": "sweeper.access.reading",
+    "load_study": "sweeper.analysis.answer",
 }
 
 

@@ -40,6 +40,9 @@ class EventBus:
         if isinstance(event, events.SweepBegan) and not self._thread:
             self._thread = threading.Thread(target=self._feed, name="sweeper-display", daemon=True)
             self._thread.start()
+        self.show_beside_display(study, event)
+
+    def show_beside_display(self, study: str, event: Event) -> None:
         for view in self.views[study]:
             self._tell(view, event)
 

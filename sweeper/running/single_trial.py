@@ -17,7 +17,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.access.opening import OpenStudy, scratch_study
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.analysis.results import pick_trial
+from sweeper.analysis.answer import pick_trial
 from sweeper.config.algorithms import Choice
 from sweeper.config.readers import Invalid, suggestion
 from sweeper.config.script_values import seeds_among
