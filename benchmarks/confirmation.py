@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sweeper.analysis.confirmation import Confirmation, ConfirmationPlan, Run, fresh_seeds
+from sweeper.analysis.confirmation import Confirmation, ConfirmationPlan, Run, most_further_seeds
 
 Noise = Callable[[random.Random], float]
 """Draws with a mean of 0, and a standard deviation of 1 unless its name says otherwise."""
@@ -44,18 +44,22 @@ def scaled(noise: Noise, factor: float) -> Noise:
 
 @dataclass(frozen=True)
 class World:
-    """The defaults have a true loss of 0. So has every trial but the good ones."""
+    """The defaults have a true loss of 0, the good trials of `-gain`."""
 
     gain: float = 0
     good_trials: int = 0
     noise: Noise = normal
     noise_of_defaults: Noise | None = None
     has_defaults: bool = True
+    top: int = TOP
+    seeds: int = SEEDS
+    loss_of_others: float = 0
 
 
 @dataclass
 class Rates:
     better: float = 0
+    worse: float = 0
     covered: float = 0
     """How often the interval of the gain held the true gain."""
     runs: float = 0
@@ -65,23 +69,30 @@ def simulate(world: World, sweeps: int = 1000) -> Rates:
     rates = Rates()
     for sweep in range(sweeps):
         rng = random.Random(sweep)
-        truth = [-world.gain * (number < world.good_trials) for number in range(TRIALS)] + [0]
+        others = [world.loss_of_others] * (TRIALS - world.good_trials)
+        truth = [*[-world.gain] * world.good_trials, *others, 0]
         searched = {number: truth[number] + world.noise(rng) for number in range(TRIALS)}
+        further = most_further_seeds(world.top + world.has_defaults, world.seeds)
         plan = ConfirmationPlan(
-            finalists=tuple(sorted(searched, key=searched.__getitem__)[:TOP]),
+            finalists=tuple(sorted(searched, key=searched.__getitem__)[: world.top]),
             defaults=DEFAULTS if world.has_defaults else None,
-            seeds=fresh_seeds(sweep, SEEDS, ()),
+            seeds=tuple(range(world.seeds)),
             minimize=True,
+            further_seeds=tuple(range(world.seeds, world.seeds + further)),
+            searched=searched,
         )
         ended: dict[Run, float | None] = {}
-        while not (result := (state := Confirmation(plan, ended)).result()):
-            run = state.missing()[0]
-            noise = (run.candidate == DEFAULTS and world.noise_of_defaults) or world.noise
-            ended[run] = truth[run.candidate] + noise(rng)
-        assert result.against and result.comparison.gain
+        while missing := (state := Confirmation(plan, ended)).missing():
+            # The policy looks after every run, and so does this from the third seed on.
+            for run in [run for run in missing if run.seed < 2] or missing[:1]:
+                noise = (run.candidate == DEFAULTS and world.noise_of_defaults) or world.noise
+                ended[run] = truth[run.candidate] + noise(rng)
+        result = state.result()
+        assert result and result.against and result.comparison.gain
         low, high = result.comparison.gain.interval or (-math.inf, math.inf)
         true_gain = truth[result.against.number] - truth[result.winner.number]
         rates.better += (result.comparison.verdict == "better") / sweeps
+        rates.worse += (result.comparison.verdict == "worse") / sweeps
         rates.covered += (low <= true_gain <= high) / sweeps
         rates.runs += len(ended) / sweeps
     return rates
@@ -100,6 +111,14 @@ WORLDS = {
     "the same, and defaults a third as noisy": World(
         noise=exponential, noise_of_defaults=scaled(normal, 1 / 3)
     ),
+    "the same, with one finalist": World(
+        noise=exponential, noise_of_defaults=scaled(normal, 1 / 3), top=1
+    ),
+    "pure noise, one finalist": World(top=1),
+    "pure noise, 12 seeds": World(seeds=12),
+    "every trial loses 10": World(loss_of_others=10),
+    "one trial gains 2, the others lose 5": World(2, 1, loss_of_others=5),
+    "one trial gains 0, the others lose 5": World(0, 1, loss_of_others=5),
     "one trial gains 1": World(1, 1),
     "one trial gains 3": World(3, 1),
     "one trial gains 3, no defaults": World(3, 1, has_defaults=False),
@@ -112,6 +131,6 @@ if __name__ == "__main__":
     for name, world in WORLDS.items():
         found = simulate(world, *map(int, sys.argv[1:]))
         print(
-            f"{name:42} better {found.better:6.1%}  covered {found.covered:6.1%}"
-            f"  runs {found.runs:.1f}"
+            f"{name:42} better {found.better:6.1%}  worse {found.worse:6.1%}"
+            f"  covered {found.covered:6.1%}  runs {found.runs:.1f}"
         )

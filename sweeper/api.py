@@ -16,6 +16,7 @@ import optuna
 from sweeper.access.opening import OpenStudy
 from sweeper.access.reading import read_study
 from sweeper.access.snapshot import StudySnapshot
+from sweeper.analysis.answer import with_answer
 from sweeper.config.algorithms import ends_by_itself
 from sweeper.config.loading import load_config, settings_from
 from sweeper.config.settings import KEYS, Settings, Trait, keys_that
@@ -82,12 +83,15 @@ class Sweeper:
 
         A number that is left out is that of the `confirm` setting, or else of the last
         confirmation. Only what is missing is run. Returns the `confirmed` object of
-        `sweep status --json`, which is None if `sweep stop` came first.
+        `sweep status --json`, which is None if `sweep stop` came first. The `best_params` of the
+        study that `run` returned then follow the verdict.
         """
         request = replace(ConfirmRequest.read(top, seeds), carry_globals=self._carry_globals)
         program = self._program({})
         read = partial(self._stored, program.settings)
-        if not (confirmed := confirm_ended_study(program, read().folder, request, read)):
+        confirmed = confirm_ended_study(program, (study := read()).folder, request, read)
+        with_answer(study if self._study is None else replace(study, study=self._study))
+        if not confirmed:
             return None
         print_confirmation(confirmed)
         return confirmed.to_json()

@@ -110,10 +110,8 @@ class StudyReader:
         return False
 
 
-def load_study(folder: str | os.PathLike[str]) -> optuna.Study:
-    """The Optuna study that is stored in a study folder. It starts nothing."""
-    found = find_folder(Path(folder).expanduser())
-    return _load(found, _manifest_of(found))
+def stored_study(folder: StudyFolder) -> optuna.Study:
+    return _load(folder, _manifest_of(folder))
 
 
 def load_metrics(folder: str | os.PathLike[str]) -> pandas.DataFrame:

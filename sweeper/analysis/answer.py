@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import optuna
+
+from sweeper.access.reading import find_folder, read_study, stored_study
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.confirmation import Candidate
 from sweeper.analysis.confirmed import Confirmed, read_confirmed
 from sweeper.analysis.results import Leaders, jsonable, ranked_trials, result_json
+from sweeper.errors import ConfigError
+from sweeper.formatting import counted
+from sweeper.storage.best_trial import set_best_trial
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,8 @@ class Result:
     is_defaults: bool
     candidate: Candidate | None = None
     """Its runs on fresh seeds. None without a verdict that still holds."""
+    runs: tuple[TrialSnapshot, ...] = ()
+    """The runs on fresh seeds that the value comes from."""
 
     @property
     def value(self) -> float:
@@ -36,6 +47,13 @@ class Result:
         found = self.candidate and self.candidate.estimate
         return found.interval if found else None
 
+    @property
+    def logged(self) -> dict[str, float]:
+        """The last value of each logged metric, from the same runs as the value."""
+        logs = [run.logged for run in self.runs or (self.trial,)]
+        names = (name for name in logs[0] if all(name in log for log in logs))
+        return {name: sum(log[name] for log in logs) / len(logs) for name in names}
+
     def to_json(self) -> dict[str, Any]:
         told: dict[str, Any] = result_json(self.trial)
         if self.seeds:
@@ -44,6 +62,14 @@ class Result:
         if self.candidate and (failed := self.candidate.values.count(None)):
             told["failed_seeds"] = failed
         return told | ({"defaults": True} if self.candidate and self.is_defaults else {})
+
+
+def basis_of(result: Mapping[str, Any]) -> str:
+    """What the value of a result in JSON rests on, in a few words."""
+    if seeds := result.get("seeds"):
+        return f"the mean of {counted(seeds, 'seed')}"
+    failed = result.get("failed_seeds")
+    return f"a single run, and {counted(failed, 'seed')} failed" if failed else "a single run"
 
 
 class Answer:
@@ -57,13 +83,17 @@ class Answer:
         self._study = study
         self.confirmed = confirmed = read_confirmed(study)
         """The last confirmation that finished, whether or not its verdict still holds."""
-        self._passed_over = (
-            {*confirmed.plan.candidates} - {confirmed.to_use.number} if confirmed else set()
-        )
+        self._passed_over: set[int] = set()
+        if confirmed and confirmed.searched[confirmed.to_use.number].values:
+            self._passed_over = {*confirmed.plan.candidates} - {confirmed.to_use.number}
         self._leaders = Leaders(study.directions)
         for trial in () if study.doubts_direction else study.trials:
             if trial.number not in self._passed_over:
                 self._leaders.add(trial)
+
+    def __contains__(self, number: int) -> bool:
+        """Whether the trial is the best, or on the Pareto front."""
+        return number == self.verdict.to_use.number if self.verdict else number in self._leaders
 
     def add(self, trial: TrialSnapshot) -> bool:
         """Take in a trial that has ended. Returns whether the answer has changed."""
@@ -100,21 +130,22 @@ class Answer:
 
     def ranking(self) -> list[Result]:
         """The best, the other candidates of the verdict, and then the rest by their single runs."""
-        ranked = [self.best] if self.best else []
-        if verdict := self.verdict:
-            fresh = (self._on_fresh_seeds(verdict, each) for each in verdict.result.candidates)
-            with_means = (each for each in fresh if each and each.seeds)
-            ranked += sorted(with_means, key=lambda each: self._leaders.losses(each.trial) or ())
-            unstable = (each for each in verdict.result.candidates if not each.estimate)
-            last = [found for each in unstable if (found := self._on_fresh_seeds(verdict, each))]
-        else:
-            last = [self._single(t) for t in self._study.trials if t.number in self._passed_over]
-        known = {each.trial.number for each in last}
-        ranked += (self._single(t) for t in ranked_trials(self._study) if t.number not in known)
-        first: dict[int, Result] = {}
-        for each in (*ranked, *last):
-            first.setdefault(each.trial.number, each)
-        return [each for each in first.values() if self._leaders.losses(each.trial)]
+        searched = [self._single(trial) for trial in ranked_trials(self._study)]
+        if not self.confirmed or not (best := self.best):
+            return searched
+        results = {each.trial.number: each for each in searched}
+        for candidate in verdict.result.candidates if (verdict := self.verdict) else ():
+            results.pop(candidate.number, None)
+            if found := self._on_fresh_seeds(verdict, candidate):
+                results[candidate.number] = found
+
+        def place(each: Result) -> tuple[object, ...]:
+            """A trial that a verdict has passed over does not regain its place by its lucky run."""
+            number = each.trial.number
+            group = 0 if each.seeds else 2 if number in self._passed_over else 1
+            return number != best.trial.number, group, self._leaders.losses(each.trial)
+
+        return sorted(results.values(), key=place)
 
     def _single(self, trial: TrialSnapshot) -> Result:
         defaults = self._study.defaults
@@ -122,9 +153,48 @@ class Answer:
 
     def _on_fresh_seeds(self, verdict: Confirmed, candidate: Candidate) -> Result | None:
         """An unstable candidate has no mean, so it has its first run that gave a value."""
-        values = (value for value in candidate.values if value is not None)
-        value = candidate.estimate.mean if candidate.estimate else next(values, None)
-        if value is None:
+        runs = [run for run, value in verdict.runs_of(candidate) if value is not None]
+        if not runs:
             return None
-        trial = replace(verdict.searched[candidate.number], values=(value,), feasible=True)
-        return replace(self._single(trial), candidate=candidate)
+        found, trial = candidate.estimate, verdict.searched[candidate.number]
+        trial = replace(trial, values=(found.mean,) if found else runs[0].values, feasible=True)
+        counted_runs = tuple(runs if found else runs[:1])
+        return replace(self._single(trial), candidate=candidate, runs=counted_runs)
+
+
+def pick_trial(study: StudySnapshot, which: int | str) -> TrialSnapshot:
+    """The search's trial that a user names: by its number, or as `best` or `winner`."""
+    if which in ("best", "winner"):
+        which = _best_number(study)
+    if not str(which).isdecimal():
+        raise ConfigError(f"a trial is a number or `best`, not {which!r}")
+    for trial in study.trials:
+        if trial.number == int(which):
+            return trial
+    there = f"its trials go up to {study.trials[-1].number}" if study.trials else "it has none yet"
+    raise ConfigError(f"{study.name} has no trial {which}; {there}")
+
+
+def _best_number(study: StudySnapshot) -> int:
+    answer = Answer(study)
+    if answer.best:
+        return answer.best.trial.number
+    if answer.front:
+        numbers = ", ".join(str(trial.number) for trial in answer.front[:20])
+        raise ConfigError(f"with several objectives no trial is best; the front has {numbers}")
+    raise ConfigError(f"{study.name} has no best trial yet, as none has completed; give a number")
+
+
+def with_answer(study: StudySnapshot) -> optuna.Study:
+    """The Optuna study, whose `best_trial`, `best_params` and `best_value` now give the answer."""
+    answer = Answer(study)
+    best = answer.best if answer.confirmed else None
+    set_best_trial(study.study, best and (best.trial.stored, best.value))
+    return study.study
+
+
+def load_study(folder: str | os.PathLike[str]) -> optuna.Study:
+    """The Optuna study that is stored in a study folder. It starts nothing."""
+    found = find_folder(Path(folder).expanduser())
+    is_confirmed = found.confirmation.manifest.exists()
+    return with_answer(read_study(found.path)) if is_confirmed else stored_study(found)

@@ -14,13 +14,14 @@ from itertools import pairwise
 from typing import Literal
 
 Conclusion = Literal["better", "worse", "unclear"]
+Losses = Sequence[float | None]
+"""A setting's loss on each seed in turn, with None for a run that failed."""
 
 ERROR_RATE = 0.05
 MOST_MORE_SEEDS = 100
 _POWER = 0.8
-_FEWEST_TO_DROP = 3
-_DROP_ERROR_RATE = 0.005
-"""Low, because the question is asked again after every seed."""
+_MOST_WIDENING = 3
+"""The spread of other finalists widens an interval by at most this factor."""
 
 
 @dataclass(frozen=True)
@@ -55,36 +56,63 @@ def is_constant(values: Sequence[float | None]) -> bool:
     return len(set(values)) == 1
 
 
-def compare(
-    winner: Sequence[float | None], other: Sequence[float | None], *, picked_from: int
-) -> Comparison:
-    """Compares two settings seed by seed. None stands for a run that failed.
+def are_copies(repeats: int, values: int) -> bool:
+    """Whether this many exact repeats, of this many different values, are more than chance.
 
-    The winner is the best of `picked_from` on these very seeds, which gave it that many chances to
-    be lucky. So each end of the interval may be wrong only that share of the time (Bonferroni).
-    One end is enough to count, as a pick is much more often too good than too bad.
+    A coarse metric may tie by chance, but hardly with several different values.
     """
-    tail = ERROR_RATE / max(picked_from, 2)
-    ours, theirs = ([loss for loss in side if loss is not None] for side in (winner, other))
+    return (repeats >= 2 and values >= 3) or (repeats >= 4 and values >= 2)
+
+
+def compare(
+    winner: Losses, other: Losses, tail: float, rivals: Sequence[Losses] = ()
+) -> Comparison:
+    """Compares two settings on the seeds that both have.
+
+    Each end of the interval may be wrong a share `tail` of the time. `rivals` are the other
+    finalists, from among which the winner was picked.
+    """
+    winner, other = winner[: len(other)], other[: len(winner)]
     if None in (*winner, *other):
         return Comparison(_verdict_by_rank(winner, other, tail))
+    ours, theirs = finished(winner), finished(other)
+    if is_constant(ours) and is_constant(theirs):
+        return Comparison("unclear", Estimate(theirs[0] - ours[0], None))
     mean, spread = _differences(theirs, ours)
-    if is_constant(winner) and is_constant(other):
-        return Comparison("unclear", Estimate(mean, None))
+    spread = _widened(spread, ours, theirs, rivals)
     gain = Estimate(mean, margin := _margin(spread, len(ours), tail))
     if abs(mean) > margin:
         return Comparison("better" if mean > 0 else "worse", gain)
     return Comparison("unclear", gain, _more_seeds(abs(mean), spread, len(ours), tail))
 
 
-def is_clearly_behind(losses: Sequence[float], leader: Sequence[float]) -> bool:
-    """A one-sided paired t-test, on as many seeds as both have."""
-    count = min(len(losses), len(leader))
-    losses, leader = losses[:count], leader[:count]
-    if count < _FEWEST_TO_DROP or (is_constant(losses) and is_constant(leader)):
+def is_behind(losses: Sequence[float], leader: Sequence[float], tail: float) -> bool:
+    """A one-sided paired t-test, on the seeds that both have."""
+    losses, leader = losses[: len(leader)], leader[: len(losses)]
+    if is_constant(losses) and is_constant(leader):
         return False
     mean, spread = _differences(losses, leader)
-    return mean > _margin(spread, count, _DROP_ERROR_RATE)
+    return mean > _margin(spread, len(losses), tail)
+
+
+def finished(losses: Losses) -> list[float]:
+    return [loss for loss in losses if loss is not None]
+
+
+def _widened(
+    spread: float, ours: Sequence[float], theirs: Sequence[float], rivals: Sequence[Losses]
+) -> float:
+    """The winner's spread, or the mean spread of it and of the rivals that are like it if larger.
+
+    Where a setting has an occasional bad run, the finalist that happened to have none looks both
+    the best and the steadiest. A rival whose runs overlap the winner's shows the true spread.
+    """
+    squares = [spread**2] * (len(ours) - 1)
+    for rival in rivals:
+        losses = finished(rival := rival[: len(ours)])
+        if len(losses) == len(rival) > 1 and min(losses) <= max(ours):
+            squares += [_differences(theirs[: len(losses)], losses)[1] ** 2] * (len(losses) - 1)
+    return min(max(spread, math.sqrt(statistics.fmean(squares))), _MOST_WIDENING * spread)
 
 
 def _differences(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
@@ -124,9 +152,7 @@ def _more_seeds(gap: float, spread: float, count: int, tail: float) -> int | Non
     return None
 
 
-def _verdict_by_rank(
-    winner: Sequence[float | None], other: Sequence[float | None], tail: float
-) -> Conclusion:
+def _verdict_by_rank(winner: Losses, other: Losses, tail: float) -> Conclusion:
     """A failed run has no value, but it has a rank: the last. This is Mann and Whitney's test."""
     from scipy.stats import mannwhitneyu
 

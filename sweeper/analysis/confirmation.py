@@ -1,7 +1,8 @@
 """Confirmation: which finalist runs on which seed next, who is dropped, and who has won.
 
 Everything follows from the plan and from the results of the runs that have ended, so a
-confirmation that was killed goes on by reading those again.
+confirmation that was killed goes on by reading those again. docs/confirming.md has the method, and
+benchmarks/confirmation.py measures its error rates.
 """
 
 from __future__ import annotations
@@ -10,20 +11,31 @@ import itertools
 import math
 import random
 import statistics
-from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sweeper.analysis.comparison import (
+    ERROR_RATE,
     Comparison,
     Estimate,
+    are_copies,
     compare,
     estimate,
-    is_clearly_behind,
+    finished,
+    is_behind,
     is_constant,
 )
 
-_SEEDS_FOR_EARLY_LEAD = 3
+_FEWEST_TO_DROP = 3
+_DROP_RATE = 0.1
+"""Shared by all the looks. A wrong drop loses one of several like finalists, and claims nothing."""
+_EARLY_VERDICT_RATE = 0.01
+"""Shared by all the looks at which the leader could be called worse than the defaults."""
+_LOWEST_DROP_RATE = 0.005
+_SHARE_OF_A_LOOK = 0.75
+"""The verdict is read before and after the further seeds. Most runs count in both, so two looks at
+this share of an error rate together keep that rate, as the benchmark shows."""
 _LARGEST_LOSS = 1e150
 """Anything larger is a stand-in for infinity, and its square would overflow."""
 
@@ -36,16 +48,30 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class ConfirmationPlan:
-    """What is to be compared. The search's own values play no part from here on."""
+    """What is to be compared, and on which seeds."""
 
     finalists: tuple[int, ...]
     defaults: int | None
+    """The baseline, with which the best finalist is compared."""
     seeds: tuple[int, ...]
     minimize: bool
+    further_seeds: tuple[int, ...] = ()
+    """For the close candidates of an unclear verdict, as far as dropping others has saved runs."""
+    searched: Mapping[int, float] = field(default_factory=dict)
+    """Each candidate's value in the search, which only serves to notice a run that copies it."""
 
     @property
     def candidates(self) -> tuple[int, ...]:
         return self.finalists if self.defaults is None else (*self.finalists, self.defaults)
+
+    @property
+    def most_runs(self) -> int:
+        return len(self.candidates) * len(self.seeds)
+
+
+def most_further_seeds(candidates: int, seeds: int) -> int:
+    """What two candidates gain if all the others are dropped as early as can be."""
+    return min(seeds, max(0, candidates - 2) * max(0, seeds - _FEWEST_TO_DROP) // 2)
 
 
 @dataclass(frozen=True)
@@ -65,17 +91,19 @@ class Standings:
     comparison: Comparison
     candidates: tuple[Candidate, ...]
     """The finalists from best to worst, and then the defaults."""
-    is_against_defaults: bool = False
+    is_against_defaults: bool
+    seeds: tuple[int, ...]
+    """Those that were run."""
 
     @property
     def to_use(self) -> Candidate:
-        """The winner, unless what it was compared with did better, clearly or not."""
+        """The winner, unless it is worse, or the defaults did at least as well on these seeds."""
         against, comparison = self.against, self.comparison
         if not against or comparison.verdict == "better":
             return self.winner
         is_behind = comparison.gain.mean <= 0 if comparison.gain else not self.winner.estimate
-        keeps = comparison.verdict == "worse" or (is_behind and against.estimate)
-        return against if keeps and self.is_against_defaults else self.winner
+        keeps_defaults = self.is_against_defaults and against.estimate and is_behind
+        return against if comparison.verdict == "worse" or keeps_defaults else self.winner
 
     @property
     def ignores_seed(self) -> bool:
@@ -97,80 +125,152 @@ def fresh_seeds(key: object, count: int, used: Container[int]) -> tuple[int, ...
 
 
 class Confirmation:
-    """The state of a confirmation. `ended` has each ended run's value, or None if it failed."""
+    """The state of a confirmation, which has one stage or two.
 
-    def __init__(self, plan: ConfirmationPlan, ended: Mapping[Run, float | None]) -> None:
+    In the first, each candidate runs the plan's seeds, unless it is dropped for being behind. If
+    the verdict is then unclear, the runs that were saved go to the candidates that are left.
+    """
+
+    def __init__(
+        self,
+        plan: ConfirmationPlan,
+        ended: Mapping[Run, float | None],
+        under_way: Iterable[Run] = (),
+    ) -> None:
+        """`ended` has each ended run's value, or None if it failed."""
         self._plan, self._ended = plan, ended
         self._sign = 1 if plan.minimize else -1
-        self._losses = {number: self._losses_of(number) for number in plan.candidates}
-        self._dropped = self._clearly_behind()
+        self._looks = max(2, len(plan.seeds) - _FEWEST_TO_DROP)
+        self._take_seeds(plan.seeds)
+        self._dropped = self._behind()
+        if count := self._seeds_that_show_copies():
+            self._seeds, self._dropped = plan.seeds[:count], set()
+            return
+        begun = {*ended, *under_way}
+        used = sum(Run(number, seed) in begun for number in plan.candidates for seed in plan.seeds)
+        self._add_further_seeds(saved=plan.most_runs - used)
 
     def missing(self) -> list[Run]:
-        """The runs that are still needed, in the order in which to start them."""
+        """The runs that are needed as things stand, in the order in which to start them."""
         wanted = [number for number in self._plan.candidates if number not in self._dropped]
-        runs = (Run(number, seed) for seed in self._plan.seeds for number in wanted)
+        runs = (Run(number, seed) for seed in self._seeds for number in wanted)
         return [run for run in runs if run not in self._ended]
 
     def result(self) -> Standings | None:
         """None until no run is missing: a verdict read early would be wrong more often."""
         if self.missing():
             return None
-        plan = self._plan
-        ranked = sorted(plan.finalists, key=self._rank)
-        order = [*ranked, *plan.candidates[len(ranked) :]]
-        candidates = {number: self._candidate(number) for number in order}
-        winner, against = ranked[0], plan.defaults
-        # Against the runner-up, the interval's two ends already allow for either having won.
-        picked_from = 1 if against is None else len(ranked)
-        if against is None and len(ranked) > 1:
-            against = ranked[1]
-        everyone = tuple(candidates.values())
-        if against is None:
-            return Standings(candidates[winner], None, Comparison("unclear"), everyone)
-        comparison = compare(self._losses[winner], self._losses[against], picked_from=picked_from)
+        plan, ranked = self._plan, self._ranked()
+        candidates = {n: self._candidate(n) for n in (*ranked, *plan.candidates[len(ranked) :])}
+        winner, against = self._pair()
         return Standings(
-            candidates[winner], candidates[against], comparison, everyone, plan.defaults is not None
+            winner=candidates[winner],
+            against=None if against is None else candidates[against],
+            comparison=self.comparison(winner, against),
+            candidates=tuple(candidates.values()),
+            is_against_defaults=plan.defaults is not None,
+            seeds=(*plan.seeds, *plan.further_seeds)[: max(map(len, self._losses.values()))],
         )
 
-    def _losses_of(self, number: int) -> list[float | None]:
-        """Up to the first seed whose run has not ended."""
-        runs = (Run(number, seed) for seed in self._plan.seeds)
-        values = map(self._ended.get, itertools.takewhile(self._ended.__contains__, runs))
-        return [
-            self._sign * value if value is not None and abs(value) < _LARGEST_LOSS else None
-            for value in values
-        ]
+    def comparison(self, finalist: int, against: int | None) -> Comparison:
+        """A finalist against another candidate, allowing for its having been picked as the best.
 
-    def _finished(self, number: int) -> list[float]:
-        return [loss for loss in self._losses[number] if loss is not None]
+        Each of the finalists had a chance to be lucky, so they share the error rate (Bonferroni).
+        Against the runner-up, the interval's two ends already allow for either having won.
+        """
+        if against is None:
+            return Comparison("unclear")
+        plan, losses = self._plan, self._losses
+        tail = ERROR_RATE / 2
+        if plan.defaults is not None:
+            tail = min(ERROR_RATE / len(plan.finalists), tail - _EARLY_VERDICT_RATE / 2)
+        tail *= _SHARE_OF_A_LOOK if plan.further_seeds else 1
+        if finalist in self._dropped:
+            return compare(losses[finalist], losses[against], min(tail, self._early_verdict_tail))
+        rivals = [losses[number] for number in plan.finalists if number not in (finalist, against)]
+        return compare(losses[finalist], losses[against], tail, rivals)
 
-    def _clearly_behind(self) -> set[int]:
-        """Only a stable finalist can put another out, so one that fails later brings it back."""
-        stable = {
-            number: self._finished(number)
-            for number in self._plan.finalists
-            if len(losses := self._losses[number]) >= _SEEDS_FOR_EARLY_LEAD and None not in losses
-        }
-        by_early_lead = sorted(stable, key=lambda n: sum(stable[n][:_SEEDS_FOR_EARLY_LEAD]))
-        # The winner needs every seed, and so does the runner-up if it is the one to beat.
-        needed = 2 if self._plan.defaults is None else 1
-        return {
+    @property
+    def _early_verdict_tail(self) -> float:
+        return _EARLY_VERDICT_RATE / self._looks
+
+    def _take_seeds(self, seeds: Sequence[int]) -> None:
+        """Each candidate's losses go up to the first seed whose run has not ended."""
+        self._seeds, self._losses = seeds, dict[int, list[float | None]]()
+        for number in self._plan.candidates:
+            runs = itertools.takewhile(self._ended.__contains__, (Run(number, s) for s in seeds))
+            self._losses[number] = [
+                self._sign * value if value is not None and abs(value) < _LARGEST_LOSS else None
+                for value in map(self._ended.get, runs)
+            ]
+
+    def _seeds_that_show_copies(self) -> int | None:
+        """How many seeds are enough to show that the seed changes nothing. None if it does."""
+        losses = self._losses
+        if not all(is_constant(each) and None not in each for each in losses.values()):
+            return None
+        searched = {number: self._sign * value for number, value in self._plan.searched.items()}
+        repeats = [searched.get(number) == each[0] for number, each in losses.items()]
+        values = len({each[0] for each in losses.values()})
+        for count in range(1 if all(repeats) else 2, len(self._seeds)):
+            if are_copies(sum(repeats) + (count - 1) * len(losses), values):
+                return count
+        return None
+
+    def _behind(self) -> set[int]:
+        """Only a stable candidate can put another out, so one that fails later brings it back."""
+        plan = self._plan
+        judged = {n: each for n, each in self._losses.items() if len(each) >= _FEWEST_TO_DROP}
+        stable = {number: finished(each) for number, each in judged.items() if None not in each}
+        by_early_lead = sorted(filter(stable.__contains__, plan.finalists), key=self._early_loss)
+        # The leader goes on, and so does the runner-up if it is the one to beat.
+        needed = 2 if plan.defaults is None else 1
+        tail = max(_DROP_RATE / self._looks, _LOWEST_DROP_RATE)
+        behind = {
             number
             for number in by_early_lead[needed:]
-            if len(stable[number]) < len(self._plan.seeds)
-            and any(is_clearly_behind(stable[number], other) for other in stable.values())
+            if any(is_behind(stable[number], other, tail) for other in stable.values())
         }
+        if len(by_early_lead) >= needed:
+            behind |= judged.keys() - stable.keys() - {plan.defaults}
+            leader, tail = by_early_lead[0], self._early_verdict_tail
+            if plan.defaults in stable and is_behind(stable[leader], stable[plan.defaults], tail):
+                behind.add(leader)
+        return {number for number in behind if len(judged[number]) < len(plan.seeds)}
+
+    def _add_further_seeds(self, saved: int) -> None:
+        plan = self._plan
+        if saved < 2 or not plan.further_seeds or self.missing():
+            return
+        winner, against = self._pair()
+        found = self.comparison(winner, against)
+        if found.verdict != "unclear" or not (found.gain and found.gain.interval):
+            return
+        left = [n for n in self._ranked() if n not in self._dropped and None not in self._losses[n]]
+        close = list(dict.fromkeys([winner, against, *left]))[:saved]
+        self._dropped = {number for number in plan.candidates if number not in close}
+        self._take_seeds((*plan.seeds, *plan.further_seeds[: saved // len(close)]))
+
+    def _pair(self) -> tuple[int, int | None]:
+        """The best finalist, and the defaults or else the runner-up."""
+        winner, *others = self._ranked()
+        defaults = self._plan.defaults
+        return winner, next(iter(others), None) if defaults is None else defaults
+
+    def _ranked(self) -> list[int]:
+        return sorted(self._plan.finalists, key=self._rank)
 
     def _rank(self, number: int) -> tuple[int, bool, float]:
-        finished = self._finished(number)
-        failures = len(self._losses[number]) - len(finished)
-        mean = statistics.fmean(finished) if finished else math.inf
-        return failures, number in self._dropped, mean
+        """Dropped finalists are ranked on the seeds that they all have."""
+        losses, is_dropped = finished(self._losses[number]), number in self._dropped
+        mean = statistics.fmean(losses) if losses else math.inf
+        failures = len(self._losses[number]) - len(losses)
+        return failures, is_dropped, self._early_loss(number) if is_dropped else mean
+
+    def _early_loss(self, number: int) -> float:
+        return sum(finished(self._losses[number][:_FEWEST_TO_DROP]))
 
     def _candidate(self, number: int) -> Candidate:
         values = tuple(None if loss is None else self._sign * loss for loss in self._losses[number])
-        finished = [value for value in values if value is not None]
-        stable = len(finished) == len(values)
-        return Candidate(
-            number, values, estimate(finished) if stable else None, number in self._dropped
-        )
+        found = None if None in values else estimate(finished(values))
+        return Candidate(number, values, found, number in self._dropped)

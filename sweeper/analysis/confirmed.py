@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,7 @@ from typing import Any
 import optuna
 
 from sweeper.access.reading import read_study
-from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot, count_spent
 from sweeper.analysis.comparison import MOST_MORE_SEEDS, Estimate
 from sweeper.analysis.confirmation import Candidate, Confirmation, ConfirmationPlan, Run, Standings
 from sweeper.analysis.results import jsonable, ranked_trials
@@ -33,15 +33,20 @@ _PLAN_KEY = "sweeper:confirmation"
 
 def store_plan(runs: optuna.Study, plan: ConfirmationPlan) -> None:
     stored = {"finalists": plan.finalists, "defaults": plan.defaults, "seeds": plan.seeds}
+    stored |= {"further_seeds": plan.further_seeds, "searched": list(plan.searched.items())}
     internals.set_system_attr(runs, _PLAN_KEY, stored)
 
 
 def stored_plan(runs: StudySnapshot) -> ConfirmationPlan | None:
     if not (stored := internals.system_attrs(runs.study).get(_PLAN_KEY)):
         return None
-    minimize = runs.directions[0] == "minimize"
     return ConfirmationPlan(
-        tuple(stored["finalists"]), stored["defaults"], tuple(stored["seeds"]), minimize
+        finalists=tuple(stored["finalists"]),
+        defaults=stored["defaults"],
+        seeds=tuple(stored["seeds"]),
+        minimize=runs.directions[0] == "minimize",
+        further_seeds=tuple(stored.get("further_seeds", ())),
+        searched=dict(stored.get("searched", ())),
     )
 
 
@@ -63,18 +68,30 @@ def runs_of(trials: Iterable[TrialSnapshot]) -> dict[Run, TrialSnapshot]:
     return dict(reversed(runs.items()))
 
 
-def state_of(plan: ConfirmationPlan, runs: Mapping[Run, TrialSnapshot]) -> Confirmation:
+def state_of(
+    plan: ConfirmationPlan, runs: Mapping[Run, TrialSnapshot], under_way: Iterable[Run] = ()
+) -> Confirmation:
     """A run has failed if it has no value, or if it broke a constraint."""
     ended = {
         run: trial.values[0] if trial.values and trial.feasible else None
         for run, trial in runs.items()
         if trial.outcome.has_ended
     }
-    return Confirmation(plan, ended)
+    return Confirmation(plan, ended, (*runs, *under_way))
+
+
+def runs_expected(plan: ConfirmationPlan, trials: Collection[TrialSnapshot]) -> int:
+    """How many runs the confirmation's study will have in the end, as things stand."""
+    runs = runs_of(trials)
+    to_come = {run for run, trial in runs.items() if not trial.outcome.has_ended}
+    return count_spent(trials) + len(to_come.union(state_of(plan, runs).missing()))
 
 
 def choose_candidates(study: StudySnapshot, top: int) -> tuple[tuple[int, ...], int | None]:
-    """The best `top` trials that differ in more than their seeds, and the trial of `defaults`."""
+    """The best `top` trials that differ in more than their seeds, and the trial of `defaults`.
+
+    The finalists are chosen here alone. A verdict holds for as long as this gives its candidates.
+    """
     defaults = study.defaults
     if defaults and (defaults.outcome.is_fault or defaults.outcome is Outcome.CANCELLED):
         defaults = None  # They never ran, and a run that cannot start is not a worse result.
@@ -134,7 +151,7 @@ class Confirmed:
             "against": result.against and result.against.number,
             "verdict": result.comparison.verdict,
             "gain": gain and _estimate_json(gain),
-            "seeds": list(self.plan.seeds),
+            "seeds": list(result.seeds),
             "candidates": [self.candidate_json(candidate) for candidate in result.candidates],
         }
 
@@ -151,7 +168,7 @@ class Confirmed:
 
     def runs_of(self, candidate: Candidate) -> list[tuple[TrialSnapshot, float | None]]:
         """Each of its runs, with the value that counted."""
-        seeds = zip(self.plan.seeds, candidate.values, strict=False)
+        seeds = zip(self.result.seeds, candidate.values, strict=False)
         return [(self.runs[Run(candidate.number, seed)], value) for seed, value in seeds]
 
     @property
@@ -187,12 +204,26 @@ class Confirmed:
         if found is None:
             return f"unstable, failed on {candidate.values.count(None)} of {seeds}"
         if found.margin is None:
-            return f"{show_value(found.mean, 6)} on each of {seeds}"
+            return f"{show_value(found.mean, 6)} on every seed"
         return f"{_rounded(found.mean, found)} ± {_rounded(found.margin, found)} over {seeds}"
 
     def sentences(self) -> list[str]:
-        """The verdict first, and then all that qualifies it."""
-        return [self._verdict(), *self._next_step(), *self._caveats()]
+        """The verdict first, unless it no longer holds, and then all that qualifies it."""
+        told = [self._verdict(), *self._next_step()] if self.holds else [self._why_outdated()]
+        for candidate in self.result.candidates:
+            told += self._caveats_of(candidate)
+        if any(each.estimate and each.estimate.interval for each in self.result.candidates):
+            told.append("A mean over fresh seeds is given with ± half of its 95% interval.")
+        return told
+
+    def _why_outdated(self) -> str:
+        why = "the search has found other finalists since"
+        if self._present_candidates[1] != self.plan.defaults:
+            why = "it does not cover the present `defaults`"
+        return (
+            f"This verdict, for {self.name_of(self.to_use)}, no longer holds, as {why}."
+            f" To renew it: {way_to_confirm(self.study)}"
+        )
 
     def _verdict(self) -> str:
         winner, against = self.result.winner, self.result.against
@@ -207,14 +238,19 @@ class Confirmed:
                 f"Keep {other}: {self.score_of(against)}. The best finalist, {name} ({score}),"
                 f" is worse{by}."
             )
-        if not (gain and gain.interval):
-            start = f"Use {name}" if verdict == "better" else f"No clear winner. {name.title()}"
-            return f"{start}: {score}. {other.capitalize()}: {self.score_of(against)}."
+        by = _with_interval(gain) if gain and gain.interval else None
+        of_other = f"{other.capitalize()}: {self.score_of(against)}."
         if verdict == "better":
-            return f"Use {name}: {score}, better than {other} by {_with_interval(gain)}."
+            rest = f", better than {other} by {by}." if by else f". {of_other}"
+            return f"Use {name}: {score}{rest}"
+        rest = f", with a gain over {other} of {by}." if by else "."
+        if self.to_use is against:
+            return (
+                f"No clear winner, so keep {other}: {self.score_of(against)}."
+                f" {name.capitalize()}: {score}{rest}"
+            )
         return (
-            f"No clear winner. {name.title()}: {score}, with a gain over {other} of"
-            f" {_with_interval(gain)}."
+            f"No clear winner. The best guess is {name}: {score}{rest}{f' {of_other}' * (not by)}"
         )
 
     def _next_step(self) -> Iterator[str]:
@@ -232,22 +268,13 @@ class Confirmed:
                 f" `{way_to_confirm(self.study)}`."
             )
         elif more := comparison.more_seeds:
-            again = way_to_confirm(self.study, len(self.plan.seeds) + more)
+            again = way_to_confirm(self.study, len(self.result.seeds) + more)
             yield f"About {counted(more, 'more seed')} would settle it: {again}"
         elif comparison.verdict == "unclear" and comparison.gain:
             yield (
                 f"It would take over {MOST_MORE_SEEDS} more seeds to settle so small a difference,"
                 " so either will do."
             )
-
-    def _caveats(self) -> Iterator[str]:
-        for candidate in self.result.candidates:
-            yield from self._caveats_of(candidate)
-        finalists, defaults = choose_candidates(self.study, len(self.plan.finalists))
-        if defaults != self.plan.defaults:
-            yield f"This does not cover the present `defaults`: {way_to_confirm(self.study)}"
-        elif set(finalists) != set(self.plan.finalists):
-            yield f"The search has found other finalists since: {way_to_confirm(self.study)}"
 
     def _caveats_of(self, candidate: Candidate) -> Iterator[str]:
         searched, runs = self.searched[candidate.number], self.runs_of(candidate)

@@ -11,14 +11,18 @@ import inspect
 import re
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import optuna
 from hydra.core.config_loader import ConfigLoader
 from hydra.types import TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
+from sweeper.access.opening import OpenStudy
+from sweeper.access.snapshot import StudySnapshot
+from sweeper.analysis.answer import Answer
+from sweeper.analysis.results import result_json
 from sweeper.cli import reporting_errors
 from sweeper.cli.hydra_space import HydraSpace, flat, key_error, plain, text_of
 from sweeper.config.loading import settings_from
@@ -28,10 +32,10 @@ from sweeper.errors import ConfigError
 from sweeper.running.program import Program
 from sweeper.running.sweep import Options, run_sweep
 from sweeper.study.manifest import Origin
-from sweeper.study.record import real_params
 from sweeper_workers.protocol.job import HYDRA_APPLICATION
 
 _RUN_OPTIONS = ("fresh", "allow_changes", "retry_failed")
+_OF_A_VERDICT = ("seeds", "interval", "failed_seeds", "defaults")
 _ONLY_FOR_THE_SWEEP = re.compile(r"hydra(\.sweeper|\.sweep|\.mode)(\.|$)|hydra/sweeper/")
 _ENV_OVERRIDE = re.compile(r"(?s)^(\+*hydra\.sweeper\.env\b[^=]*=).*")
 _APPLICATION_IS_OBJECTIVE = "the application is the objective; remove this key"
@@ -68,7 +72,9 @@ def run_multirun(config: DictConfig, loader: ConfigLoader, function: TaskFunctio
         # The study's folder keeps the command line, and must not keep the values of `env`.
         argv = tuple(_ENV_OVERRIDE.sub(rf"\1{HIDDEN}", argument) for argument in sys.argv)
         origin = Origin(script=_script(), argv=argv, hydra=True)
-        _write_results(run_sweep(Program(settings, origin), options), results)
+        opened: list[OpenStudy] = []
+        run_sweep(Program(settings, origin), replace(options, on_open=opened.append))
+        _write_results(opened[0].snapshot("finished"), results)
 
 
 class _Multirun:
@@ -218,14 +224,17 @@ def _is_multirun_flag(argument: str) -> bool:
     return argument == "-m" or (argument.startswith("--m") and "--multirun".startswith(argument))
 
 
-def _write_results(study: optuna.Study, path: Path) -> None:
+def _write_results(study: StudySnapshot, path: Path) -> None:
     """The file in which Hydra's optimising sweepers leave their result."""
-    best = [trial for trial in study.best_trials if trial.values]
+    answer = Answer(study)
     results: dict[str, Any] = {"name": "sweeper"}
     if len(study.directions) > 1:
-        results["solutions"] = [{"params": real_params(t), "values": t.values} for t in best]
-    elif best:
-        results |= {"best_params": real_params(best[0]), "best_value": best[0].value}
+        front = map(result_json, answer.front)
+        results["solutions"] = [{key: each[key] for key in ("params", "values")} for each in front]
+    elif answer.best:
+        best = answer.best.to_json()
+        results |= {"best_params": best["params"], "best_value": answer.best.value}
+        results |= {key: best[key] for key in _OF_A_VERDICT if key in best}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         OmegaConf.save(results, path)

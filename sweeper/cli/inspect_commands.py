@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.access.reading import find_folder, read_study
-from sweeper.analysis.results import jsonable, pick_trial
+from sweeper.analysis.answer import pick_trial
+from sweeper.analysis.results import jsonable
 from sweeper.config.loading import load_config, parse_assignments
 from sweeper.coordinator import control
 from sweeper.errors import ConfigError, StorageError

@@ -1,11 +1,11 @@
-"""Plans a confirmation, keeps its runs in a study of their own, and writes the winner's files."""
+"""Plans a confirmation, keeps its runs in a study of their own, and hands its answer on."""
 
 from __future__ import annotations
 
 import secrets
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,9 @@ from sweeper.access.opening import OpenStudy, disk_errors, open_study
 from sweeper.access.reading import read_study
 from sweeper.access.snapshot import State, StudySnapshot, TrialSnapshot
 from sweeper.analysis import confirmed
-from sweeper.analysis.confirmation import ConfirmationPlan, fresh_seeds
+from sweeper.analysis.answer import Answer
+from sweeper.analysis.confirmation import ConfirmationPlan, fresh_seeds, most_further_seeds
+from sweeper.analysis.confirmation import Run as RunOnSeed
 from sweeper.analysis.confirmed import Confirmed
 from sweeper.analysis.results import group_failures, ranked_trials
 from sweeper.config.algorithms import Choice
@@ -30,15 +32,18 @@ from sweeper.running.program import Program
 from sweeper.scheduler import messages as m
 from sweeper.scheduler.policies.confirmation import CONFIRMATION, ConfirmationRuns, Planned
 from sweeper.scheduler.policies.defaults import defaults_are_due
+from sweeper.scheduler.specs import SEARCH
 from sweeper.study.layout import StudyFolder, shown
 from sweeper.study.manifest import read_manifest, stored_settings
 from sweeper.study.record import CONFIRMS
 from sweeper.study.steering import take_up_commands
 from sweeper.study.study_dirs import FolderLock
 from sweeper.views import events
-from sweeper.views.exports import ExportsView, export_winner
+from sweeper.views.exports import ExportsView, export_answer
+from sweeper.views.overview import remember_listing
 from sweeper.views.progress import progress_view
 from sweeper.views.report import write_report
+from sweeper.views.trackers import tracker_views
 
 
 @dataclass(frozen=True)
@@ -116,7 +121,18 @@ def confirm_ended_study(
             opened.store_manifest(opened.manifest.but(doubt=None))
         with disk_errors():
             write_report(study)
+            remember_listing(study)
+        _tell_trackers(run, study)
     return confirmed.read_confirmed(study)
+
+
+def _tell_trackers(run: Run, study: StudySnapshot) -> None:
+    """The search's trackers have ended, and still have its best single run as the answer."""
+    state = run.opened.manifest.state
+    study = replace(study, state="interrupted" if state == "running" else state)
+    run.bus.views[SEARCH] = [*tracker_views(run.opened.settings.track, run.bus.warn)]
+    for event in events.SweepBegan(study), events.SweepEnded(study):
+        run.bus.show_beside_display(SEARCH, event)
 
 
 def _refuse_unfit(study: StudySnapshot, program: Program) -> None:
@@ -163,7 +179,7 @@ class Confirming:
         self._held = run.held.enter_context(ExitStack())
 
     def end(self, *, quietly: bool = False) -> bool:
-        """Close the study of the runs, and write the winner's files. False if runs are missing."""
+        """Close the study of the runs, and write the answer's files. False if runs are missing."""
         if not self._store:
             return self._has_begun
         store, self._store, study = self._store, None, self._search()
@@ -176,9 +192,13 @@ class Confirming:
             store.show(events.SweepEnded(replace(runs, state=self._state)))
         if not (is_whole or quietly):
             store.show(events.Notice(f"To go on: {confirmed.way_to_confirm(study)}", False))
+        if is_whole:  # Dropped finalists and further seeds have changed the number of runs.
+            with suppress(OSError):
+                settings = {**self._opened.manifest.settings, "n_trials": runs.spent}
+                self._opened.store_manifest(self._opened.manifest.but(settings=settings))
         self._held.close()
         with disk_errors():
-            export_winner(study.folder.path, confirmed.read_confirmed(study))
+            export_answer(study.folder.path, Answer(study))
         return is_whole
 
     def raise_if_all_failed(self) -> None:
@@ -203,20 +223,20 @@ class Confirming:
         plan = self._plan(study, earlier, asked)
         if why_anew := earlier and self._why_of_no_use(earlier, plan):
             earlier, plan = None, self._plan(study, None, asked)
-        runs = confirmed.runs_of(earlier.trials if earlier else ())
+        runs = confirmed.runs_of(trials := earlier.trials if earlier else ())
         missing = confirmed.state_of(plan, runs).missing()
         settings = run.opened.settings.but(
             **defaults_of(Trait.SEARCH_ONLY),
             name=f"{study.name[:40]}-confirmation",
             direction=study.directions,
-            n_trials=len({*runs, *missing}),
+            n_trials=confirmed.runs_expected(plan, trials),
             sampler=Choice("random"),
             pruner=Choice("none"),
             confirm=asked,
         )
         origin, cwd = run.program.origin, run.opened.cwd
         opened = open_study(settings, origin, folder=folder, fresh=bool(why_anew), cwd=cwd)
-        self._state = "interrupted"
+        self._opened, self._state = opened, "interrupted"
         self._held.callback(lambda: opened.close(self._state))
         confirmed.store_plan(opened.study, plan)
         for key, value in study.study.user_attrs.items() if missing else ():
@@ -225,9 +245,9 @@ class Confirming:
         store = self._store = run.add_study(CONFIRMATION, opened, self._hooks(), views)
         self._is_shown = bool(missing)
         if missing:
-            export_winner(study.folder.path, None)
+            export_answer(study.folder.path, Answer(study))
             store.show(events.SweepBegan(store.began))
-            store.show(events.Notice(_announce(plan, len(missing)), warning=False))
+            store.show(events.Notice(_announce(plan, runs), warning=False))
             anew = [f"the confirmation begins anew, because {why_anew}"] if why_anew else []
             for warning in (*anew, *opened.warnings, *settings.seed_warnings()):
                 store.show(events.Notice(warning))
@@ -244,22 +264,41 @@ class Confirming:
     def _plan(
         self, study: StudySnapshot, earlier: StudySnapshot | None, asked: Confirm
     ) -> ConfirmationPlan:
-        last_plan = confirmed.stored_plan(earlier) if earlier else None
-        # A seed that has been run always counts, or a user could leave out one that went badly.
-        begun = {run.record.seed for run in earlier.trials} if earlier else set()
-        seeds = tuple(each for each in (last_plan.seeds if last_plan else ()) if each in begun)
-        used = {*seeds, *(trial.record.seed for trial in study.trials)}
-        seed = self._run.opened.settings.seed
-        seeds += fresh_seeds(
-            secrets.randbits(64) if seed is None else seed, asked.seeds - len(seeds), used
-        )
         finalists, defaults = confirmed.choose_candidates(study, asked.top)
         if not finalists:
             raise ConfigError(
                 f"every result of {study.name} is from before its parameters changed; raise"
                 " `n_trials` or `budget`, so that the search tries the present ones"
             )
-        return ConfirmationPlan(finalists, defaults, seeds, study.directions[0] == "minimize")
+        candidates = {*finalists, defaults} - {None}
+        seeds, further = self._seeds(study, earlier, asked.seeds, len(candidates))
+        searched = {
+            t.number: t.values[0] for t in study.trials if t.values and t.number in candidates
+        }
+        minimize = study.directions[0] == "minimize"
+        return ConfirmationPlan(finalists, defaults, seeds, minimize, further, searched)
+
+    def _seeds(
+        self, study: StudySnapshot, earlier: StudySnapshot | None, count: int, candidates: int
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The seeds for every candidate, and the further ones for those that are close."""
+        seeds: tuple[int, ...] = ()
+        further: tuple[int, ...] = ()
+        if earlier and (last := confirmed.stored_plan(earlier)):
+            seeds, further = last.seeds, last.further_seeds
+            if count > len(seeds):
+                seeds, further = seeds + further, ()
+            # A seed that has been run always counts, or a user could leave out one that went badly.
+            begun = {run.record.seed for run in earlier.trials}
+            seeds = tuple(
+                seed for place, seed in enumerate(seeds) if place < count or seed in begun
+            )
+        used = {*seeds, *further, *(trial.record.seed for trial in study.trials)}
+        seed = self._run.opened.settings.seed
+        key = secrets.randbits(64) if seed is None else seed
+        seeds += fresh_seeds(key, count - len(seeds), used)
+        wanted = most_further_seeds(candidates, len(seeds))
+        return seeds, further + fresh_seeds(key, wanted - len(further), used.union(seeds))
 
     def _why_of_no_use(self, earlier: StudySnapshot, plan: ConfirmationPlan) -> str | None:
         """None if the earlier confirmation's runs may count."""
@@ -297,10 +336,15 @@ class _UnchangedGlobals(CarriedGlobals):
 
 
 def _finalist_of(run: TrialSnapshot) -> object:
-    return run.user_attrs.get(CONFIRMS)
+    """Runs from before an edit no longer count, so they must not displace those that do."""
+    return run.user_attrs.get(CONFIRMS), run.record.source
 
 
-def _announce(plan: ConfirmationPlan, missing: int) -> str:
+def _announce(plan: ConfirmationPlan, runs: Mapping[RunOnSeed, TrialSnapshot]) -> str:
+    ended = (run for run, trial in runs.items() if trial.outcome.has_ended)
+    seeds = {*plan.seeds, *plan.further_seeds}
+    done = sum(run.candidate in plan.candidates and run.seed in seeds for run in ended)
+    missing = max(plan.most_runs - done, len(confirmed.state_of(plan, runs).missing()))
     finalists = ", ".join(map(str, plan.finalists))
     return (
         f"confirming trial{'s' * (len(plan.finalists) > 1)} {finalists}"

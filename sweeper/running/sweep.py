@@ -13,6 +13,7 @@ import optuna
 
 from sweeper.access.opening import OpenStudy, open_study
 from sweeper.access.snapshot import State, StudySnapshot
+from sweeper.analysis.answer import with_answer
 from sweeper.analysis.results import group_failures
 from sweeper.config.settings import Settings
 from sweeper.coordinator.coordinator import count_slots
@@ -27,6 +28,7 @@ from sweeper.running.confirm import Confirming, ConfirmRequest, refuse_confirmat
 from sweeper.running.program import Program
 from sweeper.running.search import make_search, prepare_sampler
 from sweeper.scheduler.specs import SEARCH
+from sweeper.storage.best_trial import set_best_trial
 from sweeper.study.layout import StudyFolder, shown
 from sweeper.views import events
 from sweeper.views.exports import ExportsView
@@ -69,6 +71,7 @@ def run_sweep(program: Program, options: Options) -> optuna.Study:
         )
         state: State = "interrupted"
         stack.callback(lambda: opened.close(state))
+        set_best_trial(opened.study, None)  # The user's own study may have an earlier run's.
         settings = opened.settings
         if settings.n_jobs != program.settings.n_jobs:
             launcher.resize(settings.n_jobs)
@@ -111,6 +114,7 @@ def run_sweep(program: Program, options: Options) -> optuna.Study:
         ended = store.snapshot(state)
         if state == "finished" and not any(trial.values for trial in ended.trials):
             ended = replace(ended, state=(state := "failed"))
+        with_answer(ended)
         if ended.trials:
             if not doubt and state in ("interrupted", "stopped"):
                 store.show(events.Notice(f"To go on, {_how_to_resume(run)}", False))

@@ -118,7 +118,7 @@ def attempt_began(trial: TrialSnapshot, *, is_thawed: bool = False) -> Text:
 def attempt_ended(event: AttemptEnded) -> Text:
     if event.trial.outcome is Outcome.PAUSED:
         return trial_ended(event.trial)
-    return Text.assemble(f"trial {event.trial.number}: ", (one_line(event.why), "yellow"))
+    return Text.assemble(f"{_name_of(event.trial)}: ", (one_line(event.why), "yellow"))
 
 
 def trial_ended(trial: TrialSnapshot, *, leads: bool = False) -> Text:

@@ -1,4 +1,4 @@
-"""Keeps best.json, trials.csv and the `best` link current."""
+"""Keeps best.json, trials.csv and the `best` link current, and their twins named `winner`."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.analysis.confirmed import Confirmed
-from sweeper.analysis.results import Leaders, attributes_of, jsonable, leaders_of, result_json
+from sweeper.analysis.answer import Answer
+from sweeper.analysis.confirmed import without_seeds
+from sweeper.analysis.results import attributes_of, jsonable, result_json
 from sweeper.formatting import printable
 from sweeper.study.layout import write_atomically
 from sweeper.study.record import CONFIRMS
@@ -35,7 +36,7 @@ class ExportsView:
     """Writes best.json and the link as soon as they change, and trials.csv from a thread."""
 
     _folder: Path
-    _leaders: Leaders
+    _answer: Answer
 
     def __init__(self) -> None:
         self._table: TrialTable | None = None
@@ -48,6 +49,7 @@ class ExportsView:
         match event:
             case events.SweepBegan(study):
                 self._folder = study.folder.path
+                self._has_one_objective = len(study.directions) == 1
                 overview.forget_listing(study)
                 self._table = TrialTable(len(study.directions))
                 self._take_all(study)
@@ -56,8 +58,8 @@ class ExportsView:
                 self._changed.append(trial)
             case events.TrialEnded(trial):
                 self._changed.append(trial)
-                if self._leaders.add(trial):
-                    self._write_leaders()
+                if self._answer.add(trial):
+                    self._write_answer()
                 self._thread.check()
             case events.SweepEnded(study):
                 self._take_all(study)
@@ -71,19 +73,20 @@ class ExportsView:
 
     def _take_all(self, study: StudySnapshot) -> None:
         self._changed.extend(study.trials)
-        self._leaders = leaders_of(study)
-        self._write_leaders()
+        self._answer = Answer(study)
+        self._write_answer()
 
-    def _write_leaders(self) -> None:
+    def _write_answer(self) -> None:
+        if self._has_one_objective:
+            export_answer(self._folder, self._answer)
+            return
         # A front can be long, so each of its trials is encoded only once.
         self._results = {
             trial.number: self._results.get(trial.number) or json.dumps(result_json(trial))
-            for trial in self._leaders.front
+            for trial in self._answer.front
         }
         content = ",\n ".join(self._results.values())
-        content = (content or "null") if self._leaders.has_one_objective else f"[{content}]"
-        write_atomically(self._folder / BEST_JSON, f"{content}\n".encode())
-        _link(self._folder / BEST_LINK, self._leaders.best)
+        write_atomically(self._folder / BEST_JSON, f"[{content}]\n".encode())
 
     def _tick(self) -> None:
         began = time.monotonic()
@@ -115,18 +118,25 @@ _DETAILS = (
 )
 
 
-def export_winner(folder: Path, confirmed: Confirmed | None) -> None:
-    """Writes winner.json and the `winner` link, or with no confirmation removes them."""
-    _link(folder / WINNER_LINK, confirmed.model_run if confirmed else None)
-    if not confirmed:
+def export_answer(folder: Path, answer: Answer) -> None:
+    """Writes best.json and the `best` link, and after a confirmation the same as `winner`."""
+    best, run = answer.best, answer.model_run
+    write_atomically(folder / BEST_JSON, f"{json.dumps(best and best.to_json())}\n".encode())
+    _link(folder / BEST_LINK, run)
+    _link(folder / WINNER_LINK, run if answer.confirmed else None)
+    if not (answer.confirmed and best and run):
         (folder / WINNER_JSON).unlink(missing_ok=True)
         return
-    winner, run = confirmed.to_use, confirmed.model_run
+    verdict = answer.verdict
     content = {
-        **confirmed.candidate_json(winner),
-        "rung": jsonable(rung_of(confirmed.searched[winner.number])),
-        "verdict": confirmed.result.comparison.verdict,
-        "seed": run and run.record.seed,
+        "number": best.trial.number,
+        "params": jsonable(without_seeds(best.trial, answer.confirmed.study)),
+        "values": best.candidate.values if best.candidate else [best.value],
+        "mean": best.value if best.seeds else None,
+        "interval": jsonable(best.interval),
+        "rung": jsonable(rung_of(best.trial)),
+        "verdict": verdict and verdict.result.comparison.verdict,
+        "seed": run.record.seed,
     }
     write_atomically(folder / WINNER_JSON, f"{json.dumps(content)}\n".encode())
 

@@ -17,7 +17,8 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.analysis.results import Leaders
+from sweeper.analysis.answer import Answer, basis_of
+from sweeper.analysis.confirmed import runs_expected, stored_plan
 from sweeper.config.readers import show_size
 from sweeper.formatting import (
     counted,
@@ -29,7 +30,7 @@ from sweeper.formatting import (
     sparkline,
 )
 from sweeper.study.metrics import REPORTED, Measurement
-from sweeper.study.record import Outcome
+from sweeper.study.record import CONFIRMS, Outcome
 from sweeper.views import event_lines, events
 
 
@@ -82,7 +83,7 @@ class DisplayState:
         """With the memory of those that are frozen."""
         self.began = began
         self.timeout: float | None = study.settings.get("timeout")
-        self.leaders = Leaders(study.directions)
+        self.answer = Answer(study)
         self.outcomes: Counter[Outcome] = Counter()
         self.rows: dict[int, RunningTrial] = {}
         self.pending: Sequence[str] = ()
@@ -92,6 +93,9 @@ class DisplayState:
         for trial in study.trials:
             if trial.outcome.has_ended:
                 self._count(trial)
+        self._plan = stored_plan(study) if study.folder.is_confirmation else None
+        self._runs: dict[int, TrialSnapshot] = {}
+        self._follow_plan(*study.trials)
 
     def apply(self, event: events.Event) -> None:
         match event:
@@ -107,13 +111,14 @@ class DisplayState:
                 self.paused[number] = size
             case events.AttemptBegan(trial, is_thawed=is_thawed):
                 self.add_row(trial, time.time())
+                self._follow_plan(trial)
                 is_new = trial.record.attempts == 1 and not is_thawed
                 self.spent -= trial.record.replaces is not None and is_new
             case events.AttemptEnded(trial):
                 self.rows.pop(trial.number, None)
                 if trial.outcome is Outcome.PAUSED:
                     self.paused[trial.number] = None
-            case events.SettingsChanged(study):
+            case events.SettingsChanged(study) if not self._plan:
                 self.n_trials, self.budget = study.n_trials, study.budget
                 self.timeout = study.settings.get("timeout")
             case events.BudgetSpent(spent) if self.budget:
@@ -122,6 +127,8 @@ class DisplayState:
                 self.paused.pop(trial.number, None)
                 self.rows.pop(trial.number, None)
                 self.spent += trial.outcome.is_counted
+                self.answer.add(trial)
+                self._follow_plan(trial)
                 self._count(trial)
 
     def add_row(self, trial: TrialSnapshot, began: float) -> RunningTrial:
@@ -151,9 +158,14 @@ class DisplayState:
             estimates.append((remaining * usual - done) / min(self._jobs, remaining))
         return min(estimates, default=None)
 
+    def _follow_plan(self, *trials: TrialSnapshot) -> None:
+        """The number of a confirmation's runs changes with their results."""
+        if self._plan:
+            self._runs.update((trial.number, trial) for trial in trials)
+            self.n_trials = runs_expected(self._plan, self._runs.values())
+
     def _count(self, trial: TrialSnapshot) -> None:
         self.outcomes[trial.outcome] += 1
-        self.leaders.add(trial)
         # The dates of a trial with several attempts may span the time between two runs.
         timed = trial.record.attempts == 1 and trial.outcome is not Outcome.SKIPPED
         if timed and (seconds := trial.seconds) is not None:
@@ -203,13 +215,14 @@ def _results_so_far(state: DisplayState) -> Iterator[Text]:
         yield line
     if state.study.folder.is_confirmation:
         return  # There, one seed's value decides nothing.
-    if best := state.leaders.best:
+    if best := state.answer.best:
         yield Text.assemble(
-            (f"best {show_values(best.values or ())}", "bold"),
-            f" in trial {best.number}  ",
-            (show_params(best.params), "dim"),
+            (f"best {show_values([best.value])}", "bold"),
+            f" in trial {best.trial.number}  ",
+            f"({basis_of(best.to_json())})  " if state.answer.confirmed else "",
+            (show_params(best.trial.params), "dim"),
         )
-    elif front := state.leaders.front:
+    elif front := state.answer.front:
         points = "  ".join(f"({show_values(trial.values or (), 3)})" for trial in front[-12:])
         yield Text.assemble((f"{len(front)} on the Pareto front  ", "bold"), (points, "dim"))
 
@@ -257,11 +270,14 @@ def _lowered(row: RunningTrial) -> dict[str, object]:
 
 def _cells(row: RunningTrial, now: float, trend: int) -> dict[str, str]:
     record, silence = row.trial.record, now - row.last_active
+    finalist = row.trial.user_attrs.get(CONFIRMS)
     gpus = ",".join(one_line(gpu, 8) for gpu in record.gpus)
     # Once any trial has reported, these columns keep their room, so that the table holds still.
     blank = " " * bool(trend)
     return {
         "trial": str(row.trial.number),
+        "finalist": "" if finalist is None else str(finalist),
+        "seed": "" if finalist is None else str(record.seed),
         "attempt": str(record.attempts) if record.attempts > 1 else "",
         "time": show_duration(now - row.began),
         "step": blank if row.step is None else str(row.step),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import json
 import os
 import sys
@@ -16,8 +17,9 @@ from typing import Any
 from rich.text import Text
 
 from sweeper.access.reading import read_study
-from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.analysis.results import Leaders, leaders_of, ranked_trials, result_json
+from sweeper.access.snapshot import StudySnapshot
+from sweeper.analysis.answer import Answer, Result, basis_of
+from sweeper.analysis.results import Leaders
 from sweeper.errors import ConfigError, SweeperError
 from sweeper.formatting import one_line, show_value, show_values
 from sweeper.study.layout import StudyFolder, shown, write_atomically
@@ -28,36 +30,41 @@ from sweeper.views.event_lines import aligned
 
 _LISTING = ".listing.json"
 
-Ranked = list[tuple[str, TrialSnapshot]]
-"""Trials, each with the name of its study."""
+Ranked = list[tuple[str, Result]]
+"""Results, each with the name of its study."""
 
 
 def best_trials(studies: Sequence[StudySnapshot], count: int) -> Ranked:
     """The best `count` of each study, merged into one ranking where their values compare."""
     names = Counter(study.name for study in studies)
-    ranked = [
-        (study.name if names[study.name] == 1 else shown(study.folder.path), trial)
+    rankings = [
+        [
+            (study.name if names[study.name] == 1 else shown(study.folder.path), result)
+            for result in Answer(study).ranking()[:count]
+        ]
         for study in studies
-        for trial in ranked_trials(study)[:count]
     ]
-    if len(studies) > 1 and len({study.directions for study in studies}) == 1:
-        losses = Leaders(studies[0].directions).losses
-        ranked.sort(key=lambda entry: losses(entry[1]) or ())
-    return ranked
+    if len({study.directions for study in studies}) != 1:
+        return [entry for ranking in rankings for entry in ranking]
+    # Merging keeps each study's own order, in which a lucky run does not pass the answer.
+    losses = Leaders(studies[0].directions).losses
+    return list(heapq.merge(*rankings, key=lambda entry: losses(entry[1].trial) or ()))
 
 
 def top_json(ranked: Ranked) -> list[dict[str, Any]]:
-    return [{"study": name, **result_json(trial)} for name, trial in ranked]
+    return [{"study": name, **result.to_json()} for name, result in ranked]
 
 
 def print_top(ranked: Ranked, *, with_study: bool) -> None:
-    params = list(dict.fromkeys(name for _, trial in ranked for name in trial.params))
-    logged = list(dict.fromkeys(name for _, trial in ranked for name in trial.logged))
-    rows = [["study", "trial", "value", *params, *(f"last {name}" for name in logged)]]
-    for study, trial in ranked:
+    params = list(dict.fromkeys(name for _, each in ranked for name in each.trial.params))
+    logged = list(dict.fromkeys(name for _, each in ranked for name in each.logged))
+    rows = [["study", "trial", "value", *params, *(f"last {name}" for name in logged), "value is"]]
+    for study, result in ranked:
+        trial = result.trial
         rows.append([study, str(trial.number), show_values(trial.values or (), 6)])
-        for names, values in ((params, trial.params), (logged, trial.logged)):
+        for names, values in ((params, trial.params), (logged, result.logged)):
             rows[-1] += [show_value(values[name]) if name in values else "" for name in names]
+        rows[-1].append(basis_of(result.to_json()) + ", with your defaults" * result.is_defaults)
     _print_table(row if with_study else row[1:] for row in rows)
 
 
@@ -96,12 +103,16 @@ def study_folders(folder: Path) -> dict[str, StudyFolder]:
 def print_list(studies: Sequence[Listed]) -> None:
     rows = [["name", "state", "spent", "best", "dir"]]
     for study in studies:
-        best = (
-            study.best and f"{show_values(study.best['values'], 6)} (trial {study.best['number']})"
-        )
         spent = "" if study.spent is None else str(study.spent)
-        rows.append([study.name, study.state, spent, best or "", shown(study.folder.path)])
+        rows.append([study.name, study.state, spent, _best_cell(study), shown(study.folder.path)])
     _print_table(rows)
+
+
+def _best_cell(study: Listed) -> str:
+    if not (best := study.best):
+        return ""
+    name = "your defaults" if best.get("defaults") else f"trial {best['number']}"
+    return f"{show_values(best['values'], 6)} ({name}), {basis_of(best)}"
 
 
 def remember_listing(study: StudySnapshot) -> None:
@@ -138,12 +149,12 @@ def listed(folder: StudyFolder, read: Callable[[Path], StudySnapshot] = read_stu
 
 
 def _row_of(study: StudySnapshot) -> dict[str, Any]:
-    best = leaders_of(study).best
-    return {"spent": study.spent, "best": best and result_json(best)}
+    best = Answer(study).best
+    return {"spent": study.spent, "best": best and best.to_json()}
 
 
 def _remembered(folder: StudyFolder) -> dict[str, Any] | None:
-    """The saved row, unless the journal has changed since."""
+    """The saved row, unless a journal has changed since."""
     with suppress(OSError, ValueError, TypeError, KeyError):
         row = json.loads((folder.path / _LISTING).read_bytes())
         if row["journal"] == _checksum(folder):
@@ -152,7 +163,8 @@ def _remembered(folder: StudyFolder) -> dict[str, Any] | None:
 
 
 def _checksum(folder: StudyFolder) -> int | None:
-    return zlib.crc32(folder.journal.read_bytes()) if folder.journal.exists() else None
+    journals = [path for path in (folder.journal, folder.confirmation.journal) if path.exists()]
+    return zlib.crc32(b"".join(path.read_bytes() for path in journals)) if journals else None
 
 
 def _print_table(rows: Iterable[Sequence[str]]) -> None:

@@ -117,7 +117,7 @@ class ProgressView:
 
     def _ending(self, trial: TrialSnapshot) -> list[Text]:
         state, room = self._state, self._screen.room()
-        line = event_lines.trial_ended(trial, leads=trial.number in state.leaders)
+        line = event_lines.trial_ended(trial, leads=trial.number in state.answer)
         if room is None:
             line.append(f" [{state.spent}/{state.n_trials}]" if state.n_trials else "")
             return [line, *event_lines.where_to_look(trial, state.study)]

@@ -11,9 +11,9 @@ from rich.text import Text
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.advice import advice_of
-from sweeper.analysis.answer import Answer
-from sweeper.analysis.confirmed import Confirmed, read_confirmed, way_to_confirm
-from sweeper.analysis.results import Leaders, group_failures, leaders_of
+from sweeper.analysis.answer import Answer, Result, basis_of
+from sweeper.analysis.confirmed import Confirmed, way_to_confirm, without_seeds
+from sweeper.analysis.results import Leaders, group_failures
 from sweeper.formatting import (
     counted,
     one_line,
@@ -26,13 +26,9 @@ from sweeper.study.layout import shown
 from sweeper.views import event_lines
 from sweeper.views.console import size_of, write_lines
 from sweeper.views.events import Event, SweepEnded
-from sweeper.views.exports import BEST_JSON, BEST_LINK, TRIALS_CSV, WINNER_JSON, WINNER_LINK
+from sweeper.views.exports import BEST_JSON, BEST_LINK, TRIALS_CSV
 
 _MOST_LISTED = 10
-_WINNER_FILES = {
-    f"{WINNER_LINK}/": "what the confirmed winner saved in trial.dir, on its best seed",
-    WINNER_JSON: "the confirmed winner's parameters",
-}
 _FILES = {
     f"{BEST_LINK}/": "what the best trial saved in trial.dir",
     BEST_JSON: "the best values and parameters",
@@ -56,16 +52,16 @@ class SummaryView:
 
 
 def print_summary(study: StudySnapshot) -> None:
-    width = _width()
-    leaders, confirmed = leaders_of(study), read_confirmed(study)
+    width, answer = _width(), Answer(study)
+    confirmed = answer.confirmed
     summary = list(_heading(study))
     for section in (
-        _result(study, leaders, width),
+        _result(study, answer, width),
         _doubt(study),
         _failures(study, width),
-        _advice(study, width),
-        _files(study, confirmed),
-        _confirmation(confirmed, width) if confirmed else _how_to_confirm(study, leaders),
+        _advice(study, answer, width),
+        _files(study, answer),
+        _confirmation(confirmed, width) if confirmed else _how_to_confirm(study, answer),
     ):
         if section_lines := list(section):
             summary += [Text(), *section_lines]
@@ -73,9 +69,10 @@ def print_summary(study: StudySnapshot) -> None:
 
 
 def print_confirmation(confirmed: Confirmed) -> None:
-    summary = [Text()] * sys.stdout.isatty()
-    summary += [*_files(confirmed.study, confirmed), Text(), *_confirmation(confirmed, _width())]
-    write_lines(summary, sys.stdout)
+    study, width = confirmed.study, _width()
+    answer, summary = Answer(study), [Text()] * sys.stdout.isatty()
+    summary += [*_result(study, answer, width), Text(), *_files(study, answer), Text()]
+    write_lines([*summary, *_confirmation(confirmed, width)], sys.stdout)
 
 
 def _width() -> int:
@@ -94,15 +91,11 @@ def _heading(study: StudySnapshot) -> Iterator[Text]:
         yield Text("  ") + event_lines.tally(Counter(trial.outcome for trial in study.trials))
 
 
-def _result(study: StudySnapshot, leaders: Leaders, width: int) -> Iterator[Text]:
-    if best := leaders.best:
-        value = show_values(best.values or (), 6)
-        yield Text.assemble(
-            ("Best value: ", "bold"), (value, "bold green"), f", in trial {best.number}"
-        ).append(", which was resumed from a checkpoint" * best.was_resumed)
-        yield from _parameters(best, best.params)
-        yield from _against_defaults(best, study)
-    elif front := sorted(leaders.front, key=lambda trial: leaders.losses(trial) or ()):
+def _result(study: StudySnapshot, answer: Answer, width: int) -> Iterator[Text]:
+    losses = Leaders(study.directions).losses
+    if best := answer.best:
+        yield from _best(best, answer.verdict, study)
+    elif front := sorted(answer.front, key=lambda trial: losses(trial) or ()):
         directions = ", ".join(study.directions)
         yield Text.assemble(
             ("Pareto front: ", "bold"), f"{counted(len(front), 'trial')} ({directions})"
@@ -127,6 +120,20 @@ def _result(study: StudySnapshot, leaders: Leaders, width: int) -> Iterator[Text
         yield Text("No trial completed.", "yellow")
 
 
+def _best(best: Result, verdict: Confirmed | None, study: StudySnapshot) -> Iterator[Text]:
+    trial, value = best.trial, show_value(best.value, 6)
+    if verdict and best.candidate and best.seeds:
+        value = verdict.score_of(best.candidate)
+    where = "with your defaults" if verdict and best.is_defaults else f"in trial {trial.number}"
+    where += ", which was resumed from a checkpoint" * (trial.was_resumed and not verdict)
+    yield Text.assemble(("Best value: ", "bold"), (value, "bold green"), f", {where}")
+    yield from _parameters(trial, without_seeds(trial, study) if verdict else trial.params)
+    if not best.seeds:
+        yield Text(f"This value is from {basis_of(best.to_json())}.")
+    if not verdict:
+        yield from _against_defaults(trial, study)
+
+
 def _doubt(study: StudySnapshot) -> Iterator[Text]:
     if study.doubt:
         yield Text("Stopped on a doubt", "bold")
@@ -134,9 +141,9 @@ def _doubt(study: StudySnapshot) -> Iterator[Text]:
 
 
 def _confirmation(confirmed: Confirmed, width: int) -> Iterator[Text]:
-    """A row for each candidate, then the verdict, the parameters to use, and any caveats."""
+    """A row for each candidate, then the verdict and any caveats."""
     result = confirmed.result
-    yield Text(f"Confirmation on {counted(len(confirmed.plan.seeds), 'fresh seed')}", "bold")
+    yield Text(f"Confirmation on {counted(len(result.seeds), 'fresh seed')}", "bold")
     rows = [
         (
             confirmed.name_of(each),
@@ -148,16 +155,13 @@ def _confirmation(confirmed: Confirmed, width: int) -> Iterator[Text]:
     yield from (event_lines.cropped(line, width) for line in event_lines.aligned(rows))
     verdict, *others = confirmed.sentences()
     yield Text()
-    yield Text(verdict, "bold green" if result.comparison.verdict == "better" else "bold")
-    if result.comparison.verdict != "worse":
-        yield from _parameters(
-            confirmed.searched[result.winner.number], confirmed.params_of(result.winner)
-        )
+    is_better = confirmed.holds and result.comparison.verdict == "better"
+    yield Text(verdict, "bold green" if is_better else "bold")
     yield from map(Text, others)
 
 
-def _how_to_confirm(study: StudySnapshot, leaders: Leaders) -> Iterator[Text]:
-    if leaders.best and not study.folder.is_confirmation:
+def _how_to_confirm(study: StudySnapshot, answer: Answer) -> Iterator[Text]:
+    if answer.best and not study.folder.is_confirmation:
         begun = study.folder.confirmation.manifest.exists()
         if study.state == "interrupted" and not begun:
             return  # The search comes first.
@@ -211,16 +215,17 @@ def _failures(study: StudySnapshot, width: int) -> Iterator[Text]:
         yield Text(f"  and {count} more with other causes, in {TRIALS_CSV}", "dim")
 
 
-def _advice(study: StudySnapshot, width: int) -> Iterator[Text]:
-    hints = list(advice_of(study, Answer(study)))
+def _advice(study: StudySnapshot, answer: Answer, width: int) -> Iterator[Text]:
+    hints = list(advice_of(study, answer))
     if hints:
         yield Text("Advice", "bold")
     for hint in hints:
         yield from event_lines.wrapped(Text(f"  - {hint}"), width, 4)
 
 
-def _files(study: StudySnapshot, confirmed: Confirmed | None) -> Iterator[Text]:
+def _files(study: StudySnapshot, answer: Answer) -> Iterator[Text]:
     folder = study.folder.path
     yield Text.assemble(("Files", "bold"), f" in {printable(shown(folder))}")
-    files = _WINNER_FILES | _FILES if confirmed else _FILES
+    files = dict(_FILES)
+    files[f"{BEST_LINK}/"] += ", on the best of its fresh seeds" if answer.verdict else ""
     yield from event_lines.aligned([each for each in files.items() if (folder / each[0]).exists()])

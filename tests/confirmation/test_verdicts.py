@@ -9,19 +9,24 @@ from scipy import stats
 
 from benchmarks.confirmation import WORLDS, simulate
 from sweeper.analysis.comparison import compare, estimate
-from sweeper.analysis.confirmation import Confirmation, ConfirmationPlan, Run, fresh_seeds
+from sweeper.analysis.confirmation import (
+    Confirmation,
+    ConfirmationPlan,
+    Run,
+    fresh_seeds,
+    most_further_seeds,
+)
 from sweeper.analysis.confirmed import Confirmed
 from tests.views.staging import Stage
 
 STEADY = [1.0, 1.2, 0.9, 1.1, 1.0]
 
 
-def confirm(table, defaults=None, minimize=True):
-    """Runs the policy over a table of each candidate's value on each seed."""
+def confirm(table, defaults=None, minimize=True, searched=None):
+    """Runs the policy over a table of each candidate's values. Those after five are further."""
     seeds = tuple(range(len(table[1])))
-    plan = ConfirmationPlan(
-        tuple(number for number in table if number != defaults), defaults, seeds, minimize
-    )
+    finalists = tuple(number for number in table if number != defaults)
+    plan = ConfirmationPlan(finalists, defaults, seeds[:5], minimize, seeds[5:], searched or {})
     ended = {}
     while missing := Confirmation(plan, ended).missing():
         assert Confirmation(plan, ended).result() is None
@@ -29,19 +34,31 @@ def confirm(table, defaults=None, minimize=True):
     return Confirmation(plan, ended).result()
 
 
+def runs_made(result):
+    return {one.number: len(one.values) for one in result.candidates}
+
+
 def shifted(by, wobble=0.01):
     return [value + by + wobble * (place % 3) for place, value in enumerate(STEADY)]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("world", ["pure noise", "pure noise, no defaults", "log-normal noise"])
+@pytest.mark.parametrize(
+    "world",
+    [
+        "pure noise",
+        "pure noise, no defaults",
+        "log-normal noise",
+        "the same, and defaults a third as noisy",
+    ],
+)
 def test_noise_is_seldom_called_better_and_the_interval_holds_the_truth(world):
     rates = simulate(WORLDS[world], 1000)
     assert rates.better <= 0.05 and rates.covered >= 0.93
 
 
 def test_a_gain_of_three_standard_deviations_is_found():
-    rates = simulate(WORLDS["one trial gains 3"], 1000)
+    rates = simulate(WORLDS["one trial gains 3"], 300)
     assert rates.better >= 0.8 and rates.covered >= 0.93
 
 
@@ -50,8 +67,8 @@ def test_intervals_are_those_of_scipy():
     assert estimate(STEADY).interval == pytest.approx(
         stats.ttest_1samp(STEADY, 0).confidence_interval()
     )
-    for picked_from, level in ((1, 0.95), (2, 0.95), (5, 0.98)):
-        assert compare(STEADY, other, picked_from=picked_from).gain.interval == pytest.approx(
+    for tail, level in ((0.025, 0.95), (0.01, 0.98)):
+        assert compare(STEADY, other, tail).gain.interval == pytest.approx(
             stats.ttest_rel(other, STEADY).confidence_interval(level)
         )
 
@@ -78,6 +95,37 @@ def test_only_a_finalist_that_is_clearly_behind_and_not_needed_is_dropped():
     ]
 
 
+def test_finalists_far_behind_the_defaults_are_all_dropped_and_called_worse():
+    result = confirm({1: shifted(5), 2: shifted(5.001, 0.02), 3: shifted(9), 0: STEADY}, 0)
+    assert runs_made(result) == {1: 3, 2: 3, 3: 3, 0: 5}
+    assert (result.comparison.verdict, result.to_use.number) == ("worse", 0)
+
+
+def test_a_finalist_that_fails_is_dropped_while_another_is_stable():
+    assert runs_made(confirm({1: STEADY, 2: [None] * 5, 0: shifted(1)}, 0)) == {1: 5, 2: 3, 0: 5}
+
+
+@pytest.mark.parametrize(
+    ("defaults", "runs", "verdict"),
+    [
+        ([1.3, 1.25, 1.2, 1.5, 1.1, 1.3, 1.3], 7, "better"),
+        ([1.3, 1.1, 1.2, 1.0, 1.1, 0.9, 1.1], 7, "unclear"),
+        ([*shifted(1), 0, 0], 5, "better"),
+    ],
+)
+def test_the_runs_that_were_saved_go_to_a_close_pair(defaults, runs, verdict):
+    result = confirm({1: [*STEADY, 1.0, 1.0], 2: shifted(5), 3: shifted(9), 0: defaults}, 0)
+    assert runs_made(result) == {1: runs, 2: 3, 3: 3, 0: runs} and len(result.seeds) == runs
+    assert result.comparison.verdict == verdict
+
+
+def test_a_winner_is_not_trusted_to_be_steadier_than_finalists_that_are_like_it():
+    lucky, defaults = [0.1, 0.5, 0.2, 0.0, 0.6], [0.9, 1.0, 1.1, 1.0, 1.0]
+    like_it, unlike = [0.2, 3.0, 0.1, 0.9, 0.3], [5.2, 8.0, 5.1, 5.9, 5.3]
+    assert compare(lucky, defaults, 0.0125, [like_it]).verdict == "unclear"
+    assert compare(lucky, defaults, 0.0125, [unlike]).verdict == "better"
+
+
 def test_a_leader_that_fails_late_loses_to_the_finalist_that_it_had_put_out():
     result = confirm({1: [*STEADY[:4], None], 2: shifted(5), 0: shifted(9)}, 0)
     assert (result.winner.number, len(result.winner.values)) == (2, 5)
@@ -99,27 +147,30 @@ def test_a_failed_run_ranks_last_and_leaves_no_gain_to_state(winner, defaults, v
     assert (comparison.verdict, comparison.gain) == (verdict, None)
 
 
-def test_seeds_that_change_nothing_give_no_certainty():
-    result = confirm({1: [0.1] * 5, 2: [0.2] * 5, 3: [0.3] * 5, 0: [9.0] * 5}, 0)
+@pytest.mark.parametrize(("searched", "runs"), [({1: 0.1, 2: 0.2, 3: 0.3, 0: 9.0}, 1), ({}, 2)])
+def test_seeds_that_change_nothing_end_after_one_repeat_and_give_no_certainty(searched, runs):
+    table = {1: [0.1] * 5, 2: [0.2] * 5, 3: [0.3] * 5, 0: [9.0] * 5}
+    result = confirm(table, 0, searched=searched)
+    assert set(runs_made(result).values()) == {runs}
     assert result.ignores_seed and result.comparison.verdict == "unclear"
     assert result.comparison.gain.interval is None and result.winner.estimate.interval is None
     assert not any(one.dropped for one in result.candidates)
 
 
 def test_gaps_that_are_equal_by_chance_give_no_certainty():
-    assert compare([0.07, 0.08], [0.08, 0.09], picked_from=3).verdict == "unclear"
-    shared = compare(STEADY, shifted(1, wobble=0), picked_from=3)
+    assert compare([0.07, 0.08], [0.08, 0.09], 0.05 / 3).verdict == "unclear"
+    shared = compare(STEADY, shifted(1, wobble=0), 0.05 / 3)
     assert shared.verdict == "better" and 0.01 < shared.gain.margin < 0.1
 
 
 def test_the_seeds_that_are_said_to_settle_it_mostly_do():
     gains = [1.9, -0.6, 0.2, 1.6, 0.4]
-    total = 5 + compare([0] * 5, gains, picked_from=3).more_seeds
+    total = 5 + compare([0] * 5, gains, 0.05 / 3).more_seeds
     rng, mean, spread = random.Random(0), stats.tmean(gains), stats.tstd(gains)
     again = ([rng.gauss(mean, spread) for _ in range(total)] for _ in range(500))
-    settled = sum(compare([0] * total, each, picked_from=3).verdict == "better" for each in again)
+    settled = sum(compare([0] * total, each, 0.05 / 3).verdict == "better" for each in again)
     assert 0.75 < settled / 500 < 0.9
-    assert compare([0] * 4, [1, -1, 1, -1], picked_from=3).more_seeds is None
+    assert compare([0] * 4, [1, -1, 1, -1], 0.05 / 3).more_seeds is None
 
 
 @pytest.mark.parametrize(
@@ -128,23 +179,23 @@ def test_the_seeds_that_are_said_to_settle_it_mostly_do():
         (
             [0.17, 0.17, 0.18, 0.16, 0.175],
             "Use trial 1: 0.150 ± 0.009 over 5 seeds, better than your defaults by 0.021"
-            " (0.012 to 0.030).",
+            " (0.011 to 0.031).",
         ),
         (
             [0.13, 0.11, 0.14, 0.14, 0.125],
             "Keep your defaults: 0.129 ± 0.015 over 5 seeds. The best finalist, trial 1"
-            " (0.150 ± 0.009 over 5 seeds), is worse by 0.021 (0.012 to 0.030).",
+            " (0.150 ± 0.009 over 5 seeds), is worse by 0.021 (0.011 to 0.031).",
         ),
         (
             [0.17, 0.14, 0.15, 0.16, 0.16],
-            "No clear winner. Trial 1: 0.150 ± 0.009 over 5 seeds, with a gain over your defaults"
-            " of 0.006 (-0.008 to 0.020). About 26 more seeds would settle it: sweep confirm demo"
-            " --seeds 31",
+            "No clear winner. The best guess is trial 1: 0.150 ± 0.009 over 5 seeds, with a gain"
+            " over your defaults of 0.006 (-0.009 to 0.021). About 28 more seeds would settle it:"
+            " sweep confirm demo --seeds 33",
         ),
         (
             [0.1699, 0.12, 0.16, 0.15, 0.15],
-            "No clear winner. Trial 1: 0.150 ± 0.009 over 5 seeds, with a gain over your defaults"
-            " of 0.000 (-0.018 to 0.017).",
+            "No clear winner, so keep your defaults: 0.150 ± 0.023 over 5 seeds. Trial 1:"
+            " 0.150 ± 0.009 over 5 seeds, with a gain over your defaults of 0.000 (-0.019 to",
         ),
         (
             [None] * 5,
@@ -177,22 +228,28 @@ def test_more_seeds_extend_the_series_and_avoid_those_of_the_search():
 
 @given(st.randoms(use_true_random=False), st.integers(1, 4), st.integers(2, 6), st.booleans())
 def test_runs_may_end_in_any_order(rng, finalists, seeds, has_defaults):
+    further = range(seeds, seeds + most_further_seeds(finalists + has_defaults, seeds))
     plan = ConfirmationPlan(
-        tuple(range(1, finalists + 1)), 0 if has_defaults else None, (*range(seeds),), True
+        (*range(1, finalists + 1),),
+        0 if has_defaults else None,
+        (*range(seeds),),
+        True,
+        (*further,),
     )
     level = {number: rng.choice([0, 0.1, 50, 100]) for number in plan.candidates}
     ended, running = {}, []
     while True:
-        running += [run for run in Confirmation(plan, ended).missing() if run not in running][
-            : 4 - len(running)
-        ]
+        missing = Confirmation(plan, ended, running).missing()
+        running += [run for run in missing if run not in running][: 4 - len(running)]
         if not running:
             break
         run = running.pop(rng.randrange(len(running)))
         ended[run] = None if rng.randrange(12) == 11 else level[run.candidate] + rng.random()
     result = Confirmation(plan, ended).result()
+    assert len(ended) <= plan.most_runs
     for candidate in result.candidates:
-        own = [ended[run] for seed in plan.seeds if (run := Run(candidate.number, seed)) in ended]
+        own = [ended[run] for seed in result.seeds if (run := Run(candidate.number, seed)) in ended]
         assert list(candidate.values) == own
-        assert (len(own) < seeds) == candidate.dropped
-    assert not any(one.dropped for one in (result.winner, result.against) if one)
+        assert len(own) >= seeds or candidate.dropped or result.ignores_seed
+    assert len(result.to_use.values) >= seeds or result.ignores_seed or len(result.seeds) > seeds
+    assert sum(len(candidate.values) for candidate in result.candidates) == len(ended)

@@ -111,7 +111,8 @@ def test_the_verdict_and_the_winners_files_follow_the_present_defaults(sweeps, c
     capsys.readouterr()
     sweeps.run(objective, n_trials=1, enqueue=[{"x": 3}])
     summary = capsys.readouterr().out
-    assert "Keep your earlier defaults" in summary and "These are your defaults" not in summary
+    assert "for your earlier defaults, no longer holds" in summary
+    assert "These are your defaults" not in summary
 
 
 def test_defaults_that_the_search_has_not_run_are_not_confirmed(sweeps):
@@ -132,7 +133,7 @@ def training(curve, seconds=60):
     return objective
 
 
-@pytest.mark.parametrize(("steps", "n_runs"), [(3, 2), (1, 3)])
+@pytest.mark.parametrize(("steps", "n_runs"), [(3, 1), (1, 3)])
 def test_runs_that_are_copies_stop_the_confirmation_and_the_advice_works(sweeps, steps, n_runs):
     unseeded = training(lambda x, seed: [x + 1 / step for step in range(1, steps + 1)])
     assert "\n  --seed {seed}\n" in sweeps.doubt(unseeded, **COMMAND)

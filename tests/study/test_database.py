@@ -6,7 +6,8 @@ import optuna
 import pytest
 from sqlalchemy.exc import OperationalError
 
-from sweeper.access.reading import load_study, read_study, recall
+from sweeper import load_study
+from sweeper.access.reading import read_study, recall
 from sweeper.errors import ConfigError, StorageError
 from sweeper.storage import database as database_module
 from tests.study.conftest import PASSWORD

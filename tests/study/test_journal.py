@@ -6,7 +6,7 @@ import optuna
 import pytest
 from optuna.storages.journal import JournalFileBackend
 
-from sweeper.access.reading import load_study
+from sweeper import load_study
 from sweeper.errors import ConfigError, StorageError
 from sweeper.storage.journal import Journal
 from tests.project import REPOSITORY

@@ -6,12 +6,14 @@ import statistics
 from collections.abc import Iterator, Mapping
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
+from sweeper.analysis.comparison import are_copies
 from sweeper.analysis.confirmation import Run
 from sweeper.config.settings import Settings
 from sweeper.formatting import show_values
 
 _SECONDS_WORTH_SAVING = 20
-"""A cheap objective may well have no randomness. Its verdict says that the seed did nothing."""
+"""A cheap objective may well have no randomness. Its confirmation ends as soon as each
+candidate has been repeated, with a verdict that says that the seed did nothing."""
 
 
 def check_seed(
@@ -27,10 +29,9 @@ def check_seed(
             copies.append((run, trial))
         elif earlier is not trial:
             return
-    # A coarse metric may tie by chance, but hardly with several different values.
     values = {value for _, t in copies for value in (*t.reports.values(), *(t.values or ()))}
-    is_sure = (len(copies) >= 2 and len(values) >= 3) or (len(copies) >= 4 and len(values) >= 2)
-    if not is_sure:
+    # A command without {seed} is as telling as one more copy.
+    if not copies or not are_copies(len(copies) + bool(settings.seed_warnings()), len(values)):
         return
     if missing * statistics.fmean(t.seconds or 0 for _, t in copies) < _SECONDS_WORTH_SAVING:
         return

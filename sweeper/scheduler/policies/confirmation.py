@@ -94,7 +94,8 @@ class ConfirmationRuns(p.Policy):
             )
             yield m.Failed(Doubt(told, [id]))
         assert self._planned
-        for told in check_seed(self._settings, self._planned.searched, runs, len(self._missing)):
+        left = self._planned.plan.most_runs - len(runs)
+        for told in check_seed(self._settings, self._planned.searched, runs, left):
             ids = [TrialId(CONFIRMATION, run.number) for run in runs.values()]
             yield m.Failed(Doubt(told, ids))
 
@@ -102,7 +103,7 @@ class ConfirmationRuns(p.Policy):
         """Work out what is missing. Returns the ended runs that count."""
         assert self._planned
         runs = {run: t for run, t in runs_of(self._trials.values()).items() if t.outcome.has_ended}
-        self._missing = state_of(self._planned.plan, runs).missing()
+        self._missing = state_of(self._planned.plan, runs, self._under_way.values()).missing()
         return runs
 
     def _finalist(self, number: int) -> TrialSnapshot:
