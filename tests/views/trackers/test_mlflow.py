@@ -107,3 +107,20 @@ def test_a_new_sqlite_store_appears_whole_or_not_at_all(project, tracked, mlflow
     assert not store.exists()
     assert "warning" not in tracked.finish()
     assert_mirrors(mlflow.MlflowClient(f"sqlite:///{store}"), "demo", project.status())
+
+
+def test_a_later_confirmation_sends_its_answer(project, tracked, mlflow):
+    source = """
+        def objective(trial):
+            x = trial.suggest_float("x", 0, 9)
+            return x + trial.seed / 2**32 if trial.seed else -x
+    """
+    project.config(source, track="mlflow", seed=0, n_trials=2, enqueue=[{"x": 1}, {"x": 2}])
+    tracked.finish()
+    patient = "import sweeper.cli, sweeper.views.trackers.view as v; v.BRIEF_WAIT = 200"
+    project.python("-c", f"{patient}; sweeper.cli.main()", "confirm", "demo.yaml", "--seeds", 2)
+    client = mlflow.MlflowClient(f"sqlite:///{project.path}/sweeps/demo/mlflow.db")
+    parent, *_ = runs_of(client, "demo")
+    assert parent.data.metrics == {"best_objective": project.status()["best"]["values"][0]}
+    tags = [parent.data.tags[f"sweeper.best_{name}"] for name in ("trial", "is")]
+    assert tags == ["0", "the mean of 2 seeds"]
