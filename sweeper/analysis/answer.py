@@ -134,10 +134,11 @@ class Answer:
         if not self.confirmed or not (best := self.best):
             return searched
         results = {each.trial.number: each for each in searched}
-        for candidate in verdict.result.candidates if (verdict := self.verdict) else ():
-            results.pop(candidate.number, None)
-            if found := self._on_fresh_seeds(verdict, candidate):
-                results[candidate.number] = found
+        if verdict := self.verdict:
+            for candidate in verdict.result.candidates:
+                results.pop(candidate.number, None)
+                if found := self._on_fresh_seeds(verdict, candidate):
+                    results[candidate.number] = found
 
         def place(each: Result) -> tuple[object, ...]:
             """A trial that a verdict has passed over does not regain its place by its lucky run."""
@@ -189,7 +190,7 @@ def with_answer(study: StudySnapshot) -> optuna.Study:
     """The Optuna study, whose `best_trial`, `best_params` and `best_value` now give the answer."""
     answer = Answer(study)
     best = answer.best if answer.confirmed else None
-    set_best_trial(study.study, best and (best.trial.stored, best.value))
+    set_best_trial(study.study, (best.trial.stored, best.value) if best else None)
     return study.study
 
 

@@ -11,7 +11,7 @@ import itertools
 import math
 import random
 import statistics
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -141,6 +141,7 @@ class Confirmation:
         self._plan, self._ended = plan, ended
         self._sign = 1 if plan.minimize else -1
         self._looks = max(2, len(plan.seeds) - _FEWEST_TO_DROP)
+        self._seeds: tuple[int, ...]
         self._take_seeds(plan.seeds)
         self._dropped = self._behind()
         if count := self._seeds_that_show_copies():
@@ -194,7 +195,7 @@ class Confirmation:
     def _early_verdict_tail(self) -> float:
         return _EARLY_VERDICT_RATE / self._looks
 
-    def _take_seeds(self, seeds: Sequence[int]) -> None:
+    def _take_seeds(self, seeds: tuple[int, ...]) -> None:
         """Each candidate's losses go up to the first seed whose run has not ended."""
         self._seeds, self._losses = seeds, dict[int, list[float | None]]()
         for number in self._plan.candidates:

@@ -32,8 +32,13 @@ _PLAN_KEY = "sweeper:confirmation"
 
 
 def store_plan(runs: optuna.Study, plan: ConfirmationPlan) -> None:
-    stored = {"finalists": plan.finalists, "defaults": plan.defaults, "seeds": plan.seeds}
-    stored |= {"further_seeds": plan.further_seeds, "searched": list(plan.searched.items())}
+    stored = {
+        "finalists": plan.finalists,
+        "defaults": plan.defaults,
+        "seeds": plan.seeds,
+        "further_seeds": plan.further_seeds,
+        "searched": list(plan.searched.items()),
+    }
     internals.set_system_attr(runs, _PLAN_KEY, stored)
 
 
@@ -238,7 +243,7 @@ class Confirmed:
                 f"Keep {other}: {self.score_of(against)}. The best finalist, {name} ({score}),"
                 f" is worse{by}."
             )
-        by = _with_interval(gain) if gain and gain.interval else None
+        by = _with_interval(gain) if gain and gain.interval else ""
         of_other = f"{other.capitalize()}: {self.score_of(against)}."
         if verdict == "better":
             rest = f", better than {other} by {by}." if by else f". {of_other}"
@@ -263,8 +268,7 @@ class Confirmed:
                 fix = f"Pass it as `{{seed}}` in `command`, store that with {start}"
             yield (
                 "Every seed gave the very same value, so the objective ignores `trial.seed`, and"
-                f" how sure this is cannot be told. Remove"
-                f" {printable(shown(self.study.folder.confirmation.path))}. {fix}, and then run"
+                f" how sure this is cannot be told. {fix}, and then run"
                 f" `{way_to_confirm(self.study)}`."
             )
         elif more := comparison.more_seeds:

@@ -309,7 +309,9 @@ class Confirming:
             return "all its earlier runs failed"
         runs = confirmed.runs_of(earlier.trials)
         sources = {run.source.version(), *(each.record.source for each in runs.values())} - {None}
-        is_edited = len(sources) > 1 and confirmed.state_of(plan, runs).missing()
+        # An edit leaves a finished verdict alone, unless that asked for the seed to be used.
+        result = confirmed.state_of(plan, runs).result()
+        is_edited = len(sources) > 1 and (not result or result.ignores_seed)
         changes = program_changes(manifest, run.opened.settings, run.program.origin, run.opened.cwd)
         return "the objective has changed since some of its runs" if is_edited or changes else None
 

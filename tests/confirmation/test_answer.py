@@ -132,6 +132,8 @@ def test_a_cheap_objective_that_ignores_its_seed_is_repeated_once(sweeps, capsys
     sweeps.run(lambda t: t.suggest_float("x", -10, 10), **search(4, 5, 6, confirm=True))
     assert len(sweeps.runs) == 4 and status_json(sweeps.study)["best"]["defaults"]
     assert "ignores `trial.seed`" in capsys.readouterr().out
+    sweeps.edit("seeded")
+    assert sweeps.sweeper(objective, **search(4, 5, 6)).confirm()["verdict"] == "worse"
 
 
 CLOSE = search(3.0001, 8, 9, confirm=True)

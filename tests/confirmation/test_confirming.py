@@ -59,7 +59,9 @@ def test_the_winner_is_the_best_on_fresh_seeds_and_a_kill_repeats_no_run(project
     confirmed = json.loads(done.stdout)
     assert sorted(started(project).values()) == [1] * 7 + [2] * 2
     assert set(started(project)) == {(x, seed) for x in (1, 2, 3) for seed in confirmed["seeds"]}
-    assert project.status() == before | {"confirmed": confirmed}
+    best = json.loads((project.path / "sweeps/demo/best.json").read_text())
+    assert project.status() == before | {"confirmed": confirmed, "best": best}
+    assert (before["best"]["number"], best["number"]) == (0, 3)
     assert (project.path / "sweeps/demo/journal.log").read_bytes() == journal
     assert [each["params"]["x"] for each in confirmed["candidates"]] == [2, 3, 1]
     assert (confirmed["winner"], confirmed["against"], confirmed["verdict"]) == (3, 0, "better")

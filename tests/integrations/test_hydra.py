@@ -297,6 +297,9 @@ def test_its_study_is_confirmed_and_keeps_no_secret(project, monkeypatch):
     monkeypatch.setenv("B", "hush")
     confirmed = json.loads(project.sweep("confirm", "sweeps/demo", "--seeds", 2, "--json").stdout)
     assert [each["values"] for each in confirmed["candidates"]] == [[2, 2], [3, 3]]
+    project.python(*sweep, *keys(sampler="grid", name="demo"))
+    results = OmegaConf.load(max(project.path.glob("multirun/*/*/optimization_results.yaml")))
+    assert (results.best_params.lr, results.best_value, results.seeds) == (2, 2, 2)
 
 
 @pytest.mark.slow
