@@ -72,9 +72,12 @@ def test_the_winner_is_the_best_on_fresh_seeds_and_a_kill_repeats_no_run(project
 
     summary = project.sweep("confirm", "demo.yaml", "--seeds", 4).stdout
     assert "Use trial 3: " in summary and "over 4 seeds, better than trial 0 by" in summary
-    assert "unstable, failed on 1 of 4 seeds" in summary and "ended as diverged" in summary
+    assert (
+        "unstable, failed on 1 of 3 seeds, then dropped" in summary
+        and "ended as diverged" in summary
+    )
     assert project.status()["confirmed"]["seeds"][:3] == confirmed["seeds"]
-    assert started(project).total() == 11 + 3
+    assert started(project).total() == 11 + 2
     winner = json.loads((project.path / "sweeps/demo/winner.json").read_text())
     assert winner["params"] == {"x": 2}
     assert (project.path / "sweeps/demo/winner/model").read_text() == f"2 {winner['seed']}"
