@@ -65,7 +65,10 @@ def print_top(ranked: Ranked, *, with_study: bool) -> None:
         for names, values in ((params, trial.params), (logged, result.logged)):
             rows[-1] += [show_value(values[name]) if name in values else "" for name in names]
         rows[-1].append(basis_of(result.to_json()) + ", with your defaults" * result.is_defaults)
-    _print_table(row if with_study else row[1:] for row in rows)
+    is_confirmed = any(result.candidate for _, result in ranked)
+    _print_table(row[0 if with_study else 1 : None if is_confirmed else -1] for row in rows)
+    if not is_confirmed:
+        print("Each value is from a single run.", file=sys.stderr)
 
 
 @dataclass(frozen=True)

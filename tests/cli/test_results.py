@@ -41,6 +41,7 @@ def test_results_are_at_hand(project, monkeypatch):
         "trial value x last setup last acc last time",
         "1 1 1 7 2 5",
     ]
+    assert "a single run" in project.last.stderr
     rows = list(csv.DictReader((project.path / "sweeps/demo/trials.csv").read_text().splitlines()))
     assert [float(row["metrics_acc"]) for row in rows] == [6, 2, 8]
 
