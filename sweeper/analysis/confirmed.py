@@ -92,16 +92,36 @@ def runs_expected(plan: ConfirmationPlan, trials: Collection[TrialSnapshot]) -> 
     return count_spent(trials) + len(to_come.union(state_of(plan, runs).missing()))
 
 
-def choose_candidates(study: StudySnapshot, top: int) -> tuple[tuple[int, ...], int | None]:
+def choose_candidates(
+    study: StudySnapshot, top: int, earlier: Collection[int] = ()
+) -> tuple[tuple[int, ...], int | None]:
     """The best `top` trials that differ in more than their seeds, and the trial of `defaults`.
 
-    The finalists are chosen here alone. A verdict holds for as long as this gives its candidates.
+    Under a `budget`, the best are those that the search's model rates highest, unless the `earlier`
+    finalists have the best values. A verdict holds for as long as this gives its candidates.
     """
+    ranked = list(filter(study.has_present_parameters, ranked_trials(study)))
+    by_value = _first_distinct(study, ranked, top)
+    if not study.budget or len(ranked) <= top or {*by_value[0]} == {*earlier}:
+        return by_value
+    # These import scipy, which other studies need not wait for.
+    from sweeper.search.observations import observe
+    from sweeper.search.ratings import rate
+
+    max_step, minimize = study.settings.get("max_step"), study.directions[0] == "minimize"
+    trials = [trial.stored for trial in study.trials]
+    ratings = rate(observe(trials, minimize, max_step if isinstance(max_step, int) else None))
+    return _first_distinct(study, sorted(ranked, key=lambda t: ratings.get(t.number, 0)), top)
+
+
+def _first_distinct(
+    study: StudySnapshot, ranked: Iterable[TrialSnapshot], top: int
+) -> tuple[tuple[int, ...], int | None]:
     defaults = study.defaults
     if defaults and (defaults.outcome.is_fault or defaults.outcome is Outcome.CANCELLED):
         defaults = None  # They never ran, and a run that cannot start is not a worse result.
     distinct = {spelled(without_seeds(defaults, study)): defaults.number} if defaults else {}
-    for trial in filter(study.has_present_parameters, ranked_trials(study)):
+    for trial in ranked:
         distinct.setdefault(spelled(without_seeds(trial, study)), trial.number)
     numbers = tuple(distinct.values())
     if defaults and len(numbers) > 1:
@@ -182,7 +202,7 @@ class Confirmed:
 
     @cached_property
     def _present_candidates(self) -> tuple[tuple[int, ...], int | None]:
-        return choose_candidates(self.study, len(self.plan.finalists))
+        return choose_candidates(self.study, len(self.plan.finalists), self.plan.finalists)
 
     @property
     def holds(self) -> bool:

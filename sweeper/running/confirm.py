@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import secrets
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -172,6 +173,8 @@ class Confirming:
     ) -> None:
         top, seeds = request.top or Confirm().top, request.seeds or Confirm().seeds
         self.policy = ConfirmationRuns(run.opened.settings, self._begin, (top + 1) * seeds)
+        self.runs_that_fit: Callable[[], float] = lambda: math.inf
+        """A `budget` of time covers the confirmation that follows its search."""
         self._run, self._request, self._search = run, request, search
         self._store: TrialStore | None = None
         self._state: State = "interrupted"
@@ -219,7 +222,10 @@ class Confirming:
         _refuse_without_baseline(study)
         folder = study.folder.confirmation
         earlier = read_study(folder.path) if folder.manifest.exists() else None
-        asked = self._asked(earlier)
+        if not (asked := self._within_the_time(self._asked(earlier), study, earlier)):
+            told = "the time of `budget` is over, so the result is not confirmed; to confirm it"
+            run.bus.warn(f"{told}: {confirmed.way_to_confirm(study)}")
+            return []
         plan = self._plan(study, earlier, asked)
         if why_anew := earlier and self._why_of_no_use(earlier, plan):
             earlier, plan = None, self._plan(study, None, asked)
@@ -261,10 +267,32 @@ class Confirming:
             last = setting
         return Confirm(request.top or last.top, request.seeds or last.seeds)
 
+    def _within_the_time(
+        self, asked: Confirm, study: StudySnapshot, earlier: StudySnapshot | None
+    ) -> Confirm | None:
+        """With fewer seeds or finalists if need be. Two seeds are the least that say anything."""
+        finalists, defaults = self._candidates(study, earlier, asked.top)
+        runs = confirmed.runs_of(earlier.trials if earlier else ())
+        room = self.runs_that_fit() + sum(run.candidate in (*finalists, defaults) for run in runs)
+        few, baseline = min(asked.seeds, 3), defaults is not None
+        fewer = [
+            *(Confirm(asked.top, seeds) for seeds in range(asked.seeds, few, -1)),
+            *(Confirm(top, few) for top in range(asked.top, 0, -1)),
+            Confirm(1, 2),
+        ]
+        fits = (c for c in fewer if (min(c.top, len(finalists)) + baseline) * c.seeds <= room)
+        return next(fits, None)
+
+    def _candidates(
+        self, study: StudySnapshot, earlier: StudySnapshot | None, top: int
+    ) -> tuple[tuple[int, ...], int | None]:
+        last = earlier and confirmed.stored_plan(earlier)
+        return confirmed.choose_candidates(study, top, last.finalists if last else ())
+
     def _plan(
         self, study: StudySnapshot, earlier: StudySnapshot | None, asked: Confirm
     ) -> ConfirmationPlan:
-        finalists, defaults = confirmed.choose_candidates(study, asked.top)
+        finalists, defaults = self._candidates(study, earlier, asked.top)
         if not finalists:
             raise ConfigError(
                 f"every result of {study.name} is from before its parameters changed; raise"

@@ -70,8 +70,11 @@ def make_search(
     settings, owner = opened.settings, opened.manifest.owner
     stored = [each for each in store.study.get_trials(deepcopy=False) if not is_doubted(each)]
     limits, budget = SearchLimits(settings, study.trials, time.monotonic()), None
+    spending: list[Policy] = []
     if size := settings.budget:
-        from sweeper.scheduler.policies.budgeted import BudgetedSearch  # It imports scipy.
+        # These import scipy, which other sweeps need not wait for.
+        from sweeper.scheduler.policies.budgeted import BudgetedSearch
+        from sweeper.scheduler.policies.deadline import Deadline
 
         plain, confirm = settings.plain_max_step, settings.confirm
         budget = BudgetedSearch(
@@ -83,6 +86,7 @@ def make_search(
             stored=internals.system_attrs(store.study).get(spending_key(owner), {}),
             runs_after=(confirm.top + bool(settings.defaults)) * confirm.seeds if confirm else 0,
         )
+        spending = [budget, Deadline(budget)] if size.unit == "seconds" else [budget]
     has_pruner = not budget and not isinstance(store.study.pruner, NopPruner)
     prunes = has_pruner or budget is not None
     drawn: Policy = SampledTrials()
@@ -103,7 +107,7 @@ def make_search(
         WaitingTrials(),
         once_each(wanted, map(internals.fixed_params, stored)),
         *([Pruning(has_pruner)] if prunes else []),
-        *([budget] if budget else []),
+        *spending,
         drawn,
     ]
     return Search(policies, budget)

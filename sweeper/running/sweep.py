@@ -92,6 +92,8 @@ def run_sweep(program: Program, options: Options) -> optuna.Study:
         if asked := settings.confirm:
             request = ConfirmRequest(*asked, options.carry_globals, options.views)
             confirming = Confirming(run, request, lambda: store.snapshot("running"))
+            if search.budget:
+                confirming.runs_that_fit = search.budget.runs_that_fit
             search.policies.append(confirming.policy)
 
         began = store.snapshot("running")

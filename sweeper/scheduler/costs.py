@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from sweeper.scheduler.ledger import Ledger, Training
+from sweeper.scheduler.ledger import Ledger, Progress, Training
 
 FREE_START = 2.0
 """The seconds of start-up that a budget in trainings ignores."""
@@ -112,14 +112,19 @@ class Costs:
         return steps * self._per_step(training) + start_up * (self.unit == "seconds")
 
     def plan_of(self, training: Training | None) -> Plan:
-        """For choosing between trials, where even a budget in trainings minds a slow start-up."""
-        ledger, cost, per_step = self.ledger, self.to_finish(training), self._per_step(training)
+        first = max(_median(self.ledger.first_steps), self.fewest_steps)
+        lengths = self._expected_length(training), self._length(training)
+        return Plan(self.to_finish(training), *lengths, first, self._per_step(training))
+
+    @property
+    def fewest_steps(self) -> float:
+        """A budget in trainings does not count start-up, so a slow one sets how long trials run."""
         # The first attempts import libraries that later ones inherit, and a busy machine slows any.
-        is_slow = len(ledger.start_ups) > 2 and ledger.start_ups[0] > FREE_START
-        if self.unit == "trainings" and is_slow and not (training and training.steps):
-            cost += self._start_up_seconds / max(self._seconds_per_step(), 1e-9) * per_step
-        first = _median(ledger.first_steps)
-        return Plan(cost, self._expected_length(training), self._length(training), first, per_step)
+        start_ups = self.ledger.start_ups
+        if self.unit == "seconds" or len(start_ups) < 3 or start_ups[0] <= FREE_START:
+            return 0.0
+        start_up = self._start_up_seconds
+        return start_up / max(self._seconds_per_step(), 1e-9) / 2 * (start_up > FREE_START)
 
     @property
     def to_first_report(self) -> float:
@@ -147,13 +152,22 @@ class Costs:
             return None
         return self.unit_length * self._seconds_per_step() + self._start_up_seconds
 
-    def usual_silence(self, training: Training) -> float | None:
-        """The seconds for which a healthy trial like this one may report nothing."""
+    def seconds_per_repeat(self) -> float:
+        """What it takes to run a typical complete trial again."""
         ledger = self.ledger
-        if not (ledger.start_ups or ledger.silent_complete or training.timed_steps):
-            return None
-        between = self._stride(training) * self._seconds_per_step(training) if training.steps else 0
-        return max(between, _median(ledger.start_ups), _median(sorted(ledger.silent_complete)))
+        steps = ((t.steps[-1] + ledger.offset) * self._seconds_per_step(t) for t in ledger.complete)
+        seconds = [each + self._start_up_seconds for each in steps] + ledger.silent_complete
+        return statistics.median_low(seconds or [0.0])
+
+    def next_report(self, training: Training, progress: Progress) -> tuple[float, float]:
+        """The seconds that a running trial's next report usually takes, or 0 if that is not known,
+        and the share of its training that they are."""
+        ledger = self.ledger
+        if progress.last_step is None and not progress.is_thawed:
+            return _median(ledger.start_ups), _median(ledger.first_steps) / self.usual_length or 1
+        stride = self._stride(training)
+        seconds = stride * self._seconds_per_step(training)
+        return seconds, stride / (training.max_step or self.usual_length) or 1
 
     def _length(self, training: Training | None) -> int:
         """As planned. A new trial is taken to be like the latest ones."""

@@ -18,14 +18,13 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
-from scipy.special import ndtri
 from threadpoolctl import ThreadpoolController
 
 from sweeper.search.curves import Array
 from sweeper.search.forecast import Forecast
 from sweeper.search.observations import Observation, says_something, usual_length
 from sweeper.search.points import Points, count_choices, count_values, value_at
-from sweeper.search.surface import Surface
+from sweeper.search.surface import fit_to_forecast
 
 RANDOM_FIRST = 10
 """This many trials are drawn at random before the model is used."""
@@ -42,10 +41,7 @@ NEARBY_SHARE = 0.4
 """The share of the candidates that lie near one of the best trials."""
 NEARBY = 0.25
 """How near that is, as a share of each range."""
-NOISE = 0.07
-"""The variance of a complete trial's score. That of a prediction is larger."""
-MOST_TRIALS = 200
-"""The model sees the best and the latest trials, up to this many, which keeps a draw quick."""
+_MOST_REFUSED = 1000
 
 _Plan = dict[str, tuple[BaseDistribution, float]]
 
@@ -128,7 +124,7 @@ class CurveSampler(BaseSampler):
             candidates = _propose(generator, space, observations)
         refused = [
             np.array([plan.get(name, (None, 0.5))[1] for name in space.names])
-            for plan in self._refused[-MOST_TRIALS:]
+            for plan in self._refused[-_MOST_REFUSED:]
         ]
         best = space.first_untried(candidates, refused)
         if best is None and (points := space.every_point()) is not None:
@@ -152,18 +148,8 @@ def _propose(
         if defaults is not None and generator.random() < _trust(forecast, defaults):
             return _near(generator, space, space.tried[[defaults] * CANDIDATES], NEAR_DEFAULTS)
         return _at_random(generator, space.distributions, CANDIDATES)
-    known, half = np.flatnonzero(forecast.is_known), MOST_TRIALS // 2
-    predicted, variance = forecast.cautious[known], forecast.variance[known]
-    ordered = np.sort(predicted)
-    ranks = (ordered.searchsorted(predicted, "left") + ordered.searchsorted(predicted, "right")) / 2
-    scores = ndtri(ranks / len(known))
-    noise = NOISE * (1 + np.minimum(variance / (np.minimum(predicted, 1).var() + 1e-6), 10))
-    order = np.argsort(scores, kind="stable")
-    kept = np.append(order[:half], np.sort(order[half:])[-half:])
-    running = np.flatnonzero(~forecast.is_known)[-half:]
-    seen = space.only(np.append(known[kept], running))
-    surface = Surface(seen, scores[kept], np.append(noise[kept], [NOISE] * len(running)))
-    candidates = _candidates(generator, seen)
+    surface = fit_to_forecast(space, forecast)
+    candidates = _candidates(generator, surface.points)
     rows = space.as_run(candidates)
     mean, deviation = surface.predict(rows)
     merit = OPTIMISM * deviation - mean - EDGE_PENALTY * (space.centred(rows) ** 2).sum(axis=1)

@@ -6,14 +6,35 @@ import math
 
 import numpy as np
 from scipy.linalg import lapack
+from scipy.special import ndtri
 
 from sweeper.search.curves import Array
+from sweeper.search.forecast import Forecast
 from sweeper.search.points import Points
 
 LENGTH_SCALE = 0.6
 """Over this share of a range the score is expected to change, in a space of seven parameters."""
 LINEAR = 0.3
 """The variance of the score's slope across a range."""
+NOISE = 0.07
+"""The variance of a complete trial's score. That of a prediction is larger."""
+MOST_TRIALS = 200
+"""The model sees the best and the latest trials, up to this many, which keeps a draw quick."""
+
+
+def fit_to_forecast(space: Points, forecast: Forecast) -> Surface:
+    """The surface of the ranks of the predicted results. Its `points` have the best trials first."""
+    known, half = np.flatnonzero(forecast.is_known), MOST_TRIALS // 2
+    predicted, variance = forecast.cautious[known], forecast.variance[known]
+    ordered = np.sort(predicted)
+    ranks = (ordered.searchsorted(predicted, "left") + ordered.searchsorted(predicted, "right")) / 2
+    scores = ndtri(ranks / len(known))
+    doubt = np.minimum(variance / (np.minimum(predicted, 1).var() + 1e-6), 10)
+    order = np.argsort(scores, kind="stable")
+    kept = np.append(order[:half], np.sort(order[half:])[-half:])
+    running = np.flatnonzero(~forecast.is_known)[-half:]
+    noises = NOISE * (1 + np.append(doubt[kept], np.zeros(len(running))))
+    return Surface(space.only(np.append(known[kept], running)), scores[kept], noises)
 
 
 class Surface:
@@ -25,7 +46,7 @@ class Surface:
 
     def __init__(self, space: Points, scores: Array, noise: Array) -> None:
         """`noise` has a variance for each trial."""
-        self._space = space
+        self.points = space
         count, known = len(space.tried), len(scores)
         squares = space.distances(space.tried, space.tried).reshape(len(space.names), -1)
         centred = space.centred(space.tried)
@@ -43,10 +64,13 @@ class Surface:
                 fit = np.outer(self._alpha, self._alpha) - inverse.T @ inverse
                 gradient = self._weights * (squares @ (fit * slope).ravel()) / 2
                 scales += ((gradient - 2 * (scales - usual)) / (2 + known / 12)).clip(-0.4, 0.4)
+        self.log_likelihood = float(
+            np.log(inverse.diagonal()).sum() - scores @ self._alpha[:known] / 2
+        )
 
     def predict(self, rows: Array) -> tuple[Array, Array]:
         """The mean and the standard deviation of each row's score."""
-        space, centred = self._space, self._space.centred(rows)
+        space, centred = self.points, self.points.centred(rows)
         kernel, _ = _matern(np.tensordot(self._weights, space.distances(space.tried, rows), 1))
         kernel += LINEAR * space.centred(space.tried) @ centred.T
         explained = ((self._inverse @ kernel) ** 2).sum(axis=0)

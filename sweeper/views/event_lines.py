@@ -91,10 +91,26 @@ def sweep_began(study: StudySnapshot) -> Text:
     plan = "trials" if study.n_trials is None else counted(study.n_trials, "trial")
     done = f", {study.spent} done" if study.spent else ""
     if budget := study.budget:
-        plan = f"a budget of {_amount(budget.total, budget.unit)}"
+        plan = f"a budget of {_amount(budget.total, budget.unit)}{_terms_of(study)}"
         done = f", {_amount(budget.spent, budget.unit)} spent" if budget.spent else ""
     where = one_line(shown(study.folder.path), 4096)
     return Text.assemble((one_line(study.name), "bold"), f": {plan} in {where}{done}")
+
+
+def _terms_of(study: StudySnapshot) -> str:
+    """What one training is, and whether the budget covers the confirmation."""
+    assert study.budget
+    settings, terms = study.settings, []
+    if study.budget.unit == "trainings":
+        first = "`defaults`" if settings.get("defaults") else "the first trial"
+        if isinstance(max_step := settings.get("max_step"), int):
+            terms.append(f"each to step {max_step:,}")
+        else:
+            middle = max_step and not settings.get("defaults")
+            terms.append(f"each as long as {'the middle of the space' if middle else first}")
+    if settings.get("confirm"):
+        terms.append("confirmation " + ("on top" if terms else "included"))
+    return f" ({'; '.join(terms)})" if terms else ""
 
 
 def _name_of(trial: TrialSnapshot) -> str:

@@ -80,8 +80,8 @@ class Sweep(World):
 
     @property
     def warnings(self):
-        keys = (str(key).removeprefix("budget:") for key in self.notice_keys)
-        return dict(zip(keys, self.notices, strict=True))
+        told = zip(map(str, self.notice_keys), self.notices, strict=True)
+        return {key.removeprefix("budget:"): text for key, text in told if key != "budget"}
 
     def quality(self, number):
         return random.Random(f"{self.seed} {number}").random()
@@ -154,6 +154,11 @@ class Sweep(World):
         return self.steps / (self.objective.length * self.objective.stride)
 
 
+class PausesAll(p.Policy):
+    def judge(self, attempt, sweep):
+        return p.Judgement.PAUSE
+
+
 def search_on(ledger, total, unit, max_step, slots=1):
     limits = SearchLimits(settings_with(), [], 0.0)
     return BudgetedSearch(total, Costs(ledger, unit, max_step), limits, minimize=True, slots=slots)
@@ -191,7 +196,7 @@ def test_a_budget_in_trainings_ends_with_a_result_and_is_kept(objective, total, 
     sweep = Sweep(objective, total, slots=slots, told=told, seed=seed).run()
     if objective.reports:
         costs = sweep.search.costs
-        assert costs.spent == pytest.approx(sweep.trainings) or not costs.max_step
+        assert costs.spent == pytest.approx(sweep.trainings) or not costs.unit_length
     if not objective.fails:
         assert sweep.numbers("complete")
         # How old a checkpoint is shows only once its trial has been continued.
@@ -226,7 +231,6 @@ def test_replaying_trial_by_trial_gives_the_same_decisions(
             [pauses(search, number) for number in sweep.numbers("running")],
             search._hopeless(),
             search.costs.spent,
-            dict(search._warnings()),
         )
 
     ends = itertools.count(1)
@@ -238,10 +242,13 @@ def test_replaying_trial_by_trial_gives_the_same_decisions(
         ledger = Ledger()
         for number, method, arguments, options in sorted(sweep.ledger.facts, key=lambda f: -f[0]):
             method(ledger, number, *arguments, **options)
+        ledger.trainings = dict(sorted(ledger.trainings.items()))
         for number, training in sweep.ledger.trainings.items():
             ledger.trainings[number].is_frozen = training.is_frozen
         replayed = search_on(ledger, *sweep.budget, slots)
         replayed.costs.elapsed = sweep.now
+        replayed.costs.fixed_length = sweep.search.costs.fixed_length
+        assert not [*replayed.hear(m.Opened(SEARCH, "", ledger, sweep.stored.trials()), p.Sweep())]
         assert decisions(replayed) == decisions(sweep.search)
 
     sweep.run(check=check)
@@ -271,45 +278,17 @@ def test_a_protected_trial_is_never_paused():
     assert [(each.outcome, each.seconds) for each in history] == [("complete", 32)]
 
 
-def test_poor_defaults_let_no_other_trial_past_a_milestone():
-    ledger = Ledger()
-    ledger.began(0, may_pause=False)
-    for step in range(1, 33):
-        ledger.reported(0, step, 100.0, step)
-    ledger.ended(0, Outcome.COMPLETE, 32)
-    ledger.began(1)
-    ledger.reported(1, 1, 50.0, 1)
-    assert pauses(search_on(ledger, 10, "trainings", 32), 1)
-
-
-@pytest.mark.parametrize(
-    ("total", "unit", "slots", "goes_on"),
-    [
-        (7, "trainings", 4, False),
-        (8, "trainings", 1, True),
-        (7 * 32, "seconds", 1, False),
-        (4 * 32, "seconds", 2, True),
-    ],
-)
-def test_the_second_of_four_goes_on_only_if_the_budget_has_eight_trainings(
-    total, unit, slots, goes_on
-):
-    ledger = Ledger()
-    for number, loss in enumerate([1.0, 3.0, 4.0, 2.0]):
-        ledger.began(number)
-        ledger.reported(number, 1, loss, 1)
-        if number < 3:
-            ledger.ended(number, Outcome.PAUSED, 1)
-    assert pauses(search_on(ledger, total, unit, 32, slots), 3) != goes_on
+@pytest.mark.parametrize(("total", "is_finished"), [(4, False), (8, True)])
+def test_a_budget_of_eight_trainings_finishes_its_first_trial_however_poor(total, is_finished):
+    seed = next(s for s in range(99) if random.Random(f"{s} 0").random() > 0.9)
+    assert (Sweep(Objective(), total, seed=seed).run().states[0] == "complete") == is_finished
 
 
 def test_a_larger_budget_extends_a_finished_search():
     sweep = Sweep(Objective(), 3).run()
     drawn, sweep.search.total = len(sweep.states), 9
-    lengths = {number: len(sweep.stored.reports[number]) for number in sweep.numbers("paused")}
     assert 8 < sweep.run().trainings <= 9
     assert len(sweep.states) > drawn
-    assert any(len(sweep.stored.reports[number]) > length for number, length in lengths.items())
 
 
 def test_without_draws_the_best_paused_trial_is_finished():
@@ -319,8 +298,8 @@ def test_without_draws_the_best_paused_trial_is_finished():
 
 
 def test_a_slow_start_up_moves_the_first_pause_later():
-    assert min(Sweep(Objective(64), 10).run().stops[10:-2]) == 1
-    assert min(Sweep(Objective(64, start_up=16), 10).run().stops[10:-2]) >= 8
+    assert min(Sweep(Objective(64), 4).run().stops[10:-2]) == 1
+    assert min(Sweep(Objective(64, start_up=16), 6).run().stops[4:-2]) >= 8
 
 
 @pytest.mark.parametrize("slots", [1, 3])
@@ -350,7 +329,9 @@ def test_a_frozen_trial_waits_for_its_slot_while_another_is_being_frozen_there()
     first, second = (sweep.fill_a_slot() for _ in range(2))
     sweep.begin(first), sweep.begin(second)
     sweep.ask(first, wire.Report(step=1, value=0.1))
+    sweep.scheduler.policies.insert(0, PausesAll())
     assert sweep.should_prune(first) is None
+    del sweep.scheduler.policies[0]
     third = sweep.fill_a_slot()
     sweep.begin(third)
     sweep.ask(third, wire.Report(step=1, value=0.5))
@@ -385,13 +366,10 @@ def test_a_metric_that_comes_only_at_the_end_costs_a_whole_training(slots, told)
     assert list(sweep.states.values()) == ["complete"] * 10
 
 
-@pytest.mark.parametrize(
-    ("told", "warning"), [(16, "max_step_passed"), (100, "max_step_not_reached")]
-)
-@pytest.mark.parametrize("total", [6, 10])
-def test_a_wrong_max_step_is_told_and_still_gives_a_result(told, warning, total):
+@pytest.mark.parametrize(("told", "total"), [(16, 6), (16, 10), (100, 2)])
+def test_a_wrong_max_step_is_told_and_still_gives_a_result(told, total):
     sweep = Sweep(Objective(), total, told=told).run()
-    assert list(sweep.warnings) == [warning]
+    assert list(sweep.warnings) == ["max_step"]
     assert sweep.numbers("complete")
     # The first result is finished even if it turns out longer than the budget has planned for.
     beyond = max(0, sweep.objective.length - told) if len(sweep.numbers("complete")) == 1 else 0

@@ -16,6 +16,7 @@ from sweeper.scheduler.core import DISMISSAL, RECEIPT, SchedulerSettings
 from sweeper.scheduler.costs import Costs
 from sweeper.scheduler.ledger import Ledger
 from sweeper.scheduler.policies.budgeted import BudgetedSearch
+from sweeper.scheduler.policies.deadline import Deadline
 from sweeper.scheduler.policies.gpus import GpuChoice
 from sweeper.scheduler.policies.limits import SearchLimits
 from sweeper.scheduler.policies.pruning import Pruning
@@ -51,6 +52,8 @@ class Stored:
                 folder=True,
                 feasible=True,
                 seconds=None,
+                drawn={},
+                stored=SimpleNamespace(distributions={}),
             )
             for number, record in self.records.items()
         ]
@@ -98,7 +101,7 @@ class World:
             total, costs = budget[0], Costs(self.ledger, *budget[1:])
             options = {"minimize": sign == 1, "slots": slots, "stored": self.stored.spending}
             self.search = BudgetedSearch(total, costs, self.limits, **options)
-            policies.append(self.search)
+            policies += [self.search, Deadline(self.search)][: 1 + (costs.unit == "seconds")]
         self.scheduler = Scheduler(SchedulerSettings(**rules), [*policies, SampledTrials()])
         self.tell(m.Opened(SEARCH, "me", self.ledger, trials))
 

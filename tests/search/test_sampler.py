@@ -1,6 +1,7 @@
 """The budgeted search's sampler, in a plain Optuna study."""
 
 import math
+import random
 import statistics
 
 import optuna
@@ -10,7 +11,9 @@ from hypothesis import strategies as st
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
+from sweeper.search.observations import best_first, observe
 from sweeper.search.points import position_of, value_at
+from sweeper.search.ratings import rate
 from sweeper.search.sampler import CurveSampler
 
 
@@ -24,8 +27,8 @@ def paused_study(loss, count, seed=0, direction="minimize"):
 
 
 def bowl(trial):
-    rate = trial.suggest_float("rate", 1e-6, 1, log=True)
-    return (math.log10(rate) + 5) ** 2 + (trial.suggest_int("width", 0, 60, step=2) / 10 - 5) ** 2
+    speed = trial.suggest_float("rate", 1e-6, 1, log=True)
+    return (math.log10(speed) + 5) ** 2 + (trial.suggest_int("width", 0, 60, step=2) / 10 - 5) ** 2
 
 
 def reports(study):
@@ -53,8 +56,8 @@ def test_it_finds_the_branch_and_the_value_in_a_conditional_space():
 
 def test_it_keeps_away_from_parameters_that_diverge():
     def loss(trial):
-        rate = trial.suggest_float("rate", 0, 1)
-        return math.nan if rate > 0.4 else 1 - rate
+        speed = trial.suggest_float("rate", 0, 1)
+        return math.nan if speed > 0.4 else 1 - speed
 
     values = reports(paused_study(loss, 50))
     assert sum(map(math.isnan, values[20:])) < 12  # Random draws would give 20.
@@ -86,37 +89,65 @@ def test_a_seed_gives_the_same_draws_also_to_a_new_sampler():
     resumed.sampler = CurveSampler(3)
     bowl(resumed.ask())
     assert [t.params for t in whole.trials] == [t.params for t in resumed.trials]
-    assert paused_study(bowl, 1, seed=4).trials[0].params != whole.trials[0].params
+    assert paused_study(bowl, 2, seed=4).trials[1].params != whole.trials[1].params
 
 
-def test_no_point_of_a_small_space_is_drawn_twice():
+def test_the_first_trial_is_the_middle_of_the_space():
+    assert paused_study(bowl, 1).trials[0].params == {"rate": pytest.approx(1e-3), "width": 30}
+
+
+@pytest.mark.parametrize(("high", "log"), [(5, False), (40, True)])
+def test_no_point_of_a_small_space_is_drawn_twice(high, log):
     def loss(trial):
-        return trial.suggest_int("a", 1, 5) + trial.suggest_categorical("b", [1, 2, 3, 4])
+        return trial.suggest_int("a", 1, high, log=log) + trial.suggest_categorical("b", [1, 2, 3])
 
-    study = paused_study(loss, 20)
-    assert len({tuple(trial.params.values()) for trial in study.trials}) == 20
+    study = paused_study(loss, 3 * high)
+    assert len({tuple(trial.params.values()) for trial in study.trials}) == 3 * high
 
 
-def test_failures_rank_last_and_results_order_the_complete_trials():
-    def trial(number, state, *values, value=None):
-        made = optuna.trial.create_trial(
-            state=state, value=value, intermediate_values=dict(enumerate(values))
-        )
-        made.number = number
-        return made
+def made(number, state, *values, value=None, x=0.5):
+    trial = optuna.trial.create_trial(
+        state=state,
+        value=value,
+        params={"x": x},
+        distributions={"x": FloatDistribution(0, 1)},
+        intermediate_values=dict(enumerate(values, 1)),
+    )
+    trial.number = number
+    return trial
 
+
+def test_failures_are_not_ranked_and_results_order_the_complete_trials():
     trials = [
-        trial(0, TrialState.RUNNING),
-        trial(1, TrialState.PRUNED, 0.1, math.nan),
-        trial(2, TrialState.RUNNING, 0.9, 0.5, 0.7),
-        trial(3, TrialState.COMPLETE, 0.2, value=30),
-        trial(4, TrialState.COMPLETE, 0.3, value=20),
-        trial(5, TrialState.FAIL, 0.1),
+        made(0, TrialState.RUNNING),
+        made(1, TrialState.PRUNED, 0.1, math.nan),
+        made(2, TrialState.RUNNING, 0.9, 0.8),
+        made(3, TrialState.COMPLETE, 0.5, 0.4, 0.3, 0.2, value=30),
+        made(4, TrialState.COMPLETE, 0.5, 0.4, 0.3, 0.3, value=20),
+        made(5, TrialState.FAIL, 0.1),
     ]
-    ranked, scores = rank([Observation(each, minimize=True) for each in trials])
-    assert [each.number for each in ranked] == [4, 3, 2, 1, 5, 0]
-    assert scores[0] < scores[1] < scores[2] < scores[3] == scores[4]
-    assert len(scores) == 5
+    assert [each.number for each in best_first(observe(trials, minimize=True))] == [4, 3, 2]
+
+
+def test_a_lucky_last_value_is_not_rated_highest():
+    steady, lucky = [2, 1, 2, 1, 2, 1, 2, 1], [5, 4, 5, 6, 4, 6, 5, 0]
+    trials = [made(n, TrialState.COMPLETE, *v, value=v[-1]) for n, v in enumerate([steady, lucky])]
+    ratings = rate(observe(trials, minimize=True))
+    assert ratings[0] < ratings[1]
+
+
+@pytest.mark.parametrize("noise", [0, 0.3])
+def test_noisy_results_are_rated_with_their_neighbours_and_exact_ones_as_they_are(noise):
+    by_value, by_rating = [], []
+    for seed in range(10):
+        chance = random.Random(seed)
+        places = [chance.random() for _ in range(60)]
+        values = [abs(x - 0.3) + chance.gauss(0, noise) for x in places]
+        trials = [made(n, TrialState.COMPLETE, value=values[n], x=x) for n, x in enumerate(places)]
+        ratings = rate(observe(trials, minimize=True))
+        by_value.append(abs(places[values.index(min(values))] - 0.3))
+        by_rating.append(abs(places[min(ratings, key=ratings.get)] - 0.3))
+    assert sum(by_rating) < 0.7 * sum(by_value) if noise else by_rating == by_value
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)

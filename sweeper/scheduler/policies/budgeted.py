@@ -83,6 +83,17 @@ class BudgetedSearch(p.Policy):
         is_used_up = not (self._ledger.running or self._can_afford_a_draw(self._left(), idle=True))
         return spent | ({"used_up": self.total} if is_used_up else {})
 
+    @property
+    def time_left(self) -> float:
+        """Of a budget in seconds, what the search may still use."""
+        return self._left()
+
+    def runs_that_fit(self) -> float:
+        """How many more trainings a confirmation may run."""
+        if self._in_trainings or not (seconds := self.costs.seconds_per_repeat()):
+            return math.inf
+        return max(self.total - self.costs.elapsed, 0) // seconds * self.slots
+
     def has_spare(self) -> bool:
         """Whether there is more left than is needed to finish the leaders."""
         return not self._is_ending(self._left())
@@ -139,10 +150,12 @@ class BudgetedSearch(p.Policy):
                     yield from self._account(sweep)
             case m.Tick(all_pending=all_pending):
                 last, self._last_tick = self._last_tick, sweep.now
-                if not (last is None or all_pending or self._is_over):
+                # A budget in seconds covers the confirmation.
+                is_spending = not self._is_over or bool(sweep.attempts and not self._in_trainings)
+                if is_spending and not (last is None or all_pending):
                     self.costs.elapsed += sweep.now - last
                 # With no attempt left, a slow storage must not keep the run from ending.
-                if sweep.now >= self._next_spending and sweep.attempts and not self._is_over:
+                if sweep.now >= self._next_spending and sweep.attempts and is_spending:
                     yield from self._account(sweep)
             case m.Steered(settings, slots=slots) if settings.budget:
                 self.total, self.slots = settings.budget.total, slots or self.slots
@@ -183,8 +196,9 @@ class BudgetedSearch(p.Policy):
         """The budget that is neither spent nor committed to a running trial but `asking`."""
         left = self.total - self.costs.spent + 1e-9
         if not self._in_trainings:
-            rounds = math.ceil(self._runs_after / self.slots)
-            return left - min(rounds * self.costs.to_finish(), self.total / 2) * self._has_result
+            if not (rounds := math.ceil(self._runs_after / self.slots)):
+                return left
+            return left - min(rounds * RESERVE * self.costs.seconds_per_repeat(), self.total / 2)
         others = (self._ledger.trainings[n] for n in self._ledger.running)
         return left - sum(self._committed(each, asking) for each in others if each is not asking)
 
@@ -201,7 +215,7 @@ class BudgetedSearch(p.Policy):
         return self._in_trainings and failures >= max(20, 5 * self.total)
 
     @property
-    def _has_result(self) -> bool:
+    def has_result(self) -> bool:
         return bool(self._ledger.complete or self._ledger.silent_complete)
 
     def _may_draw(self, drawing: int) -> bool:
@@ -210,7 +224,7 @@ class BudgetedSearch(p.Policy):
     def _can_afford_a_draw(self, left: float, *, idle: bool) -> bool:
         if self.total <= self._used_up_total:
             return False
-        if idle and not self._has_result:
+        if idle and not self.has_result:
             # Until one trial has run to its end, a budget in trainings has no size.
             return left > 1e-6 or (self._in_trainings and self.costs.unit_length is None)
         worthwhile = idle or not self._ledger.pauses or not self._is_ending(left)
@@ -278,7 +292,7 @@ class BudgetedSearch(p.Policy):
                 is_paid = training is not asking and training.number in ledger.running
                 paid = self._committed(training, asking) * is_paid
                 left -= (self.costs.to_finish(training) - paid) * self._in_trainings
-        if not (finalists or protected or self._has_result):
+        if not (finalists or protected or self.has_result):
             # Going over the budget is better than ending with no model.
             return sorted(contenders, key=self.costs.to_finish)[:1]
         return finalists
@@ -301,9 +315,10 @@ class BudgetedSearch(p.Policy):
         if costs.unit_length is None and left < RESERVE * self._in_trainings:
             return True
         total = self.total * (1 if self._in_trainings else self.slots)
-        if is_first and not self._has_result and total >= SMALL_BUDGET * self._one_training:
+        if is_first and not self.has_result and total >= SMALL_BUDGET * self._one_training:
             return False
-        if not self.priorities.has_passed_a_milestone(training, before):
+        is_early = training.steps[-1] + ledger.offset < costs.fewest_steps
+        if is_early or not self.priorities.has_passed_a_milestone(training, before):
             return False
         return training not in self._better_than_new(left, training)[: self.slots]
 

@@ -1,0 +1,69 @@
+"""Keeps a `budget` of time when trials do not come to a report at which they could be paused."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sweeper.diagnosis import Verdict
+from sweeper.formatting import show_duration
+from sweeper.scheduler import messages as m
+from sweeper.scheduler import policy as p
+from sweeper.scheduler.policies.budgeted import BudgetedSearch
+from sweeper.scheduler.specs import SEARCH
+from sweeper.scheduler.states import Attempt, AttemptPhase
+from sweeper.study.record import Outcome
+
+OVERDUE = 10
+"""A trial may be silent for this many times as long as is usual."""
+OVERDUE_AT_THE_END = 3
+SHORTEST_SILENCE = 0.03
+"""And always for this share of the budget, by which a trial may also overrun the budget."""
+
+
+@dataclass
+class Deadline(p.Policy):
+    """Stops a trial that hangs, and at the end of the time any that is still running."""
+
+    budget: BudgetedSearch
+
+    def hear(self, news: p.News, sweep: p.Sweep) -> Iterator[m.RuledOut]:
+        for attempt in sweep.attempts.values() if isinstance(news, m.Tick) else ():
+            is_training = attempt.phase is AttemptPhase.RUNNING and not attempt.results
+            if not (attempt.trial and is_training) or attempt.forced:
+                continue
+            if verdict := self._if_hanging(attempt, sweep) or self._if_late(attempt):
+                yield m.RuledOut(attempt.trial.id, verdict)
+
+    def _if_hanging(self, attempt: Attempt, sweep: p.Sweep) -> Verdict | None:
+        assert attempt.trial
+        budget, ledger = self.budget, sweep.ledgers[attempt.study]
+        silence = sweep.now - attempt.started - attempt.progress.last_time
+        if silence < SHORTEST_SILENCE * budget.total:
+            return None
+        training = ledger.trainings[attempt.trial.id.number]
+        # After its last report, a trial may evaluate or save for any length of time.
+        if training.steps and ledger.is_at_end(training.number, budget.costs.given_max_step):
+            return None
+        usual, share = budget.costs.next_report(training, attempt.progress)
+        if not usual or share > 1 / 2:
+            return None
+        is_ending = attempt.study == SEARCH and not budget.has_spare()
+        times = OVERDUE_AT_THE_END if is_ending else OVERDUE
+        if silence < times * usual or silence / share < (
+            budget.time_left if is_ending else budget.total
+        ):
+            return None
+        cause = "at this pace it cannot finish within `budget`"
+        told = f"no report for {show_duration(round(silence, 1))}; {cause}"
+        return Verdict(Outcome.TIMEOUT, reason=told, cause=cause)
+
+    def _if_late(self, attempt: Attempt) -> Verdict | None:
+        """Without any result, going over the budget is better than ending with no model."""
+        assert attempt.trial
+        budget = self.budget
+        is_late = budget.time_left < -SHORTEST_SILENCE * budget.total
+        is_optional = attempt.study == SEARCH and attempt.trial.record.may_pause
+        if is_late and is_optional and budget.has_result:
+            return Verdict(Outcome.CANCELLED, reason="the time of `budget` was over")
+        return None

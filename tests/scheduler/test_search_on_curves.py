@@ -1,0 +1,152 @@
+"""Whole budgeted sweeps in memory, on curves that a ranking by early values gets wrong."""
+
+import math
+import random
+import statistics
+
+import pytest
+
+from sweeper_workers.protocol import messages as wire
+
+X = {"x": {"low": 0.0, "high": 1.0}}
+
+
+def steps_of(trials):
+    return sum(len(trial.reports) for trial in trials)
+
+
+def best_of(trials):
+    return min((trial for trial in trials if trial.values), key=lambda trial: trial.values)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_curves_that_start_fast_and_end_badly_do_not_win(sweeps, seed):
+    def objective(trial):
+        x, shares = trial.arguments["x"], [step / 12 for step in range(1, 13)]
+        curve = [(1 - t) * (1 - x) * math.exp(-4 * t) + 0.4 * x * t**2 for t in shares]
+        return (yield from trial.train(curve))
+
+    trials = sweeps.run(objective, space=X, budget="10x", max_step=12, seed=seed)
+    assert best_of(trials).params["x"] < 0.1  # The best of ten random trainings has 0.09.
+
+
+def test_trials_run_longer_where_their_first_values_say_nothing(sweeps):
+    def steps_per_trial(name, silent):
+        def objective(trial):
+            chance, x = random.Random(trial.seed), trial.arguments["x"]
+            curve = [1 + chance.gauss(0, 0.01) - (s > silent) * x * s for s in range(1, 17)]
+            return (yield from trial.train(curve))
+
+        sweeps.folder = sweeps.folder.with_name(name)
+        trials = sweeps.run(objective, name=name, space=X, budget="12x", max_step=16)
+        return statistics.fmean(len(trial.reports) for trial in trials)
+
+    assert steps_per_trial("late", 5) > 1.5 * steps_per_trial("early", 0)
+
+
+@pytest.mark.parametrize("told", ["epochs", None])
+def test_each_trial_is_charged_its_own_steps_in_trainings_of_the_defaults(sweeps, told):
+    def objective(trial):
+        epochs, x = trial.arguments["epochs"], trial.arguments["x"]
+        if not told:
+            trial.ask(wire.SetMaxStep(step=epochs))
+        return (yield from trial.train([x + 1 / epoch for epoch in range(1, epochs + 1)]))
+
+    space = {**X, "epochs": {"low": 4, "high": 24}}
+    told = {"max_step": told} if told else {}
+    trials = sweeps.run(objective, space=space, budget="9x", defaults={"epochs": 8, "x": 0.5}, **told)
+    assert 9 * 8 - 24 < steps_of(trials) <= 9 * 8
+    assert sweeps.study.budget.spent == pytest.approx(steps_of(trials) / 8, abs=1e-3)
+    assert all(t.values or t.last_step < t.params["epochs"] for t in trials)
+    assert best_of(trials).values < trials[0].values
+
+
+def test_the_unit_stays_that_of_the_first_trial_when_longer_ones_follow(sweeps):
+    def objective(trial):
+        length = 6 if trial.number == 0 else 12
+        return (yield from trial.train([trial.arguments["x"] + 1 / s for s in range(1, length + 1)]))
+
+    assert steps_of(sweeps.run(objective, space=X, budget="8x")) <= 8 * 6
+    assert 8 * 6 < steps_of(sweeps.run(objective, space=X, budget="12x")) <= 12 * 6
+    assert "one training of 6 steps takes about 6" in "".join(sweeps.notices)
+
+
+def test_a_small_space_with_requirements_is_tried_once_before_any_repeat(sweeps):
+    def objective(trial):
+        return (yield from trial.train([sum(trial.arguments.values()) + 1 / s for s in (1, 2, 3)]))
+
+    space = {"a": [1, 2, 3, 4], "b": {"low": 1, "high": 4}}
+    trials = sweeps.run(objective, space=space, require=["a != b"], budget="12x", max_step=3)
+    assert len({tuple(trial.params.values()) for trial in trials[:12]}) == 12
+
+
+def timed(sweeps, objective, **settings):
+    """Returns the trials, and the seconds that the sweep took."""
+    began = []
+
+    def noting(trial):
+        began.append(trial.clock)
+        return (yield from objective(trial))
+
+    trials = sweeps.run(noting, space=X, **settings)
+    return trials, sweeps.coordinator.launcher.time - began[0]
+
+
+def tidy(trial):
+    noise = random.Random(trial.seed).gauss(0, 0.01)
+    return (yield from trial.train([trial.arguments["x"] + noise + 1 / s for s in range(1, 9)]))
+
+
+def test_a_first_trial_that_downloads_for_long_does_not_end_a_budget_of_time_early(sweeps):
+    def objective(trial):
+        yield 70 * (trial.number == 0)
+        return (yield from tidy(trial))
+
+    trials, seconds = timed(sweeps, objective, budget="120s")
+    assert 105 < seconds <= 121
+    assert best_of(trials).number > 0
+
+
+@pytest.mark.parametrize("reports", [0, 3])
+@pytest.mark.parametrize("number", [1, 9])
+def test_a_trial_that_hangs_in_silence_is_stopped_in_time_for_a_winner(sweeps, number, reports):
+    def objective(trial):
+        if trial.number == number:
+            for step in range(1, reports + 1):
+                yield 1
+                trial.report(1 / step, step)
+            while True:
+                yield 1
+        return (yield from tidy(trial))
+
+    trials, seconds = timed(sweeps, objective, budget="100s")
+    assert seconds <= 101
+    assert (trials[number].outcome, best_of(trials).number > 0) == ("timeout", True)
+
+
+def test_a_slow_trial_that_reports_only_at_its_end_is_stopped_only_when_the_time_is_over(sweeps):
+    def objective(trial):
+        for _ in range({1: 50, 3: 500}.get(trial.number, 2)):
+            yield 1
+        return trial.arguments["x"]
+
+    trials, seconds = timed(sweeps, objective, budget="100s")
+    assert [str(trial.outcome) for trial in trials] == ["complete"] * 3 + ["cancelled"]
+    assert seconds <= 105
+
+
+@pytest.mark.parametrize(("total", "jobs", "fewest"), [(300, 1, 9), (100, 1, 4), (100, 4, 9)])
+def test_a_budget_of_time_covers_the_confirmation(sweeps, total, jobs, fewest):
+    _, seconds = timed(sweeps, tidy, budget=f"{total}s", confirm=True, n_jobs=jobs)
+    assert 0.6 * total < seconds <= total + 1
+    assert len(sweeps.runs) >= fewest
+    assert sweeps.study.state == "finished"
+    runs = len(sweeps.runs)
+    sweeps.run(tidy, space=X, budget=f"{total}s", confirm=True, n_jobs=jobs)
+    assert len(sweeps.runs) == runs
+
+
+def test_a_time_too_short_for_a_confirmation_says_how_to_make_one(sweeps):
+    _, seconds = timed(sweeps, tidy, budget="20s", confirm=True)
+    assert seconds <= 21
+    assert any("is not confirmed" in notice for notice in sweeps.notices)
