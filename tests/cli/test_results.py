@@ -36,12 +36,12 @@ def test_results_are_at_hand(project, monkeypatch):
         {"study": "other", "number": 0, "values": [2], "params": {"x": 2}},
         {"study": "demo", "number": 0, "values": [3], "params": {"x": 3}},
     ]
-    table = project.sweep("top", "sweeps/demo", "-n", 1).stdout.splitlines()
-    assert [" ".join(line.split()) for line in table] == [
+    top = project.sweep("top", "sweeps/demo", "-n", 1)
+    assert [" ".join(line.split()) for line in top.stdout.splitlines()] == [
         "trial value x last setup last acc last time",
         "1 1 1 7 2 5",
     ]
-    assert "a single run" in project.last.stderr
+    assert "a single run" in top.stderr
     rows = list(csv.DictReader((project.path / "sweeps/demo/trials.csv").read_text().splitlines()))
     assert [float(row["metrics_acc"]) for row in rows] == [6, 2, 8]
 
