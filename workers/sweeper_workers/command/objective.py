@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from sweeper_workers.command import script
+from sweeper_workers.command.arguments import filled_arguments, passed_together
 from sweeper_workers.command.hydra_refusal import explain_refusal
-from sweeper_workers.command.placeholders import expand, flags_of, names_in, names_used
+from sweeper_workers.command.placeholders import flags_of, names_in
 from sweeper_workers.command.resuming import CannotGoOn
 from sweeper_workers.command.scores import Pruned, Scores
 from sweeper_workers.command.site import sitecustomize
-from sweeper_workers.command.wandb_agent import ARGUMENT_MACROS, WandbAgent
+from sweeper_workers.command.wandb_agent import WandbAgent
 from sweeper_workers.protocol.job import Command
 from sweeper_workers.system import memory, processes
 from sweeper_workers.trial import plain
@@ -93,18 +94,13 @@ class CommandRun:
 
     def _arguments(self, values: dict[str, Any]) -> list[str]:
         command, assignment = self._command, self._client.assignment
-        # A fallback or derived value with a placeholder of its own reaches the script through that
-        # alone.
-        used = names_used(command.arguments, values)
-        names = [name for name in command.parameters if name in assignment.params]
-        names += [n for n in (*command.fallbacks, *command.derived) if n in values.keys() - used]
         for name in {*command.derived} - values.keys():
             if any(name in names_in(part) for part in command.arguments):
                 self._client.doubt(
                     f"`derived.{name}` needs a parameter that this trial lacks\n"
                     f"Pass it as {{--{name}}}, which is then left out."
                 )
-        params = {name: values[name] for name in names}
+        params = passed_together(command, assignment.params, values)
         if command.base_config:
             # Its parsers take time to import, which other commands need not spend.
             from sweeper_workers.command.config_file import write_config_file
@@ -113,13 +109,8 @@ class CommandRun:
             target = Path(assignment.log).with_name(f"config{base.suffix}")
             write_config_file(base, params, target)
             values = values | {"config_file": str(target)}
-        arguments = []
-        for part in command.arguments:
-            # A value that looks like a macro stays as it is, so the part decides.
-            is_macro = part in ARGUMENT_MACROS or "${envvar:" in part
-            for filled in expand(part, values, params):
-                arguments += self._agent.expand(filled) if self._agent and is_macro else [filled]
-        return arguments
+        macros = self._agent.expand if self._agent else None
+        return filled_arguments(command, values, params, macros)
 
     def _execute(self, arguments: list[str]) -> int | None:
         """Run the command to its end, and return its status. Raises `Pruned` if it was stopped."""

@@ -23,7 +23,7 @@ from sweeper_workers.protocol.job import Wandb
 from sweeper_workers.protocol.messages import MAX_STEP, Assignment
 from sweeper_workers.trial.imports import ImportWatch
 
-_OFFLINE = {
+OFFLINE = {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     # These probe the machine, with processes of their own, for charts that nobody will see.
@@ -67,6 +67,12 @@ def expand(element: str, config: _Config, json_file: str) -> list[str]:
     return [ENVIRONMENT_MACRO.sub(lambda macro: os.getenv(macro[1], macro[1]), element)]
 
 
+def config_yaml(config: _Config) -> str:
+    """The file from which `wandb.init` takes a sweep's values."""
+    entries = {name: {"value": value} for name, value in config.items()}
+    return yaml_text({"wandb_version": 1, **entries})
+
+
 class Entry(BaseModel):
     """One call of `wandb.init`, `wandb.log` or `define_metric`, or a change to a run's summary."""
 
@@ -97,7 +103,7 @@ class WandbAgent:
         self, wandb: Wandb, values: Mapping[str, Any], assignment: Assignment, rank: int
     ) -> None:
         self._assignment = assignment
-        self._config = _grouped(values, wandb.nested)
+        self._config = grouped(values, wandb.nested)
         self._sweep = re.sub(r"\W", "-", assignment.study_name, flags=re.ASCII)
         # The same in every attempt, as scripts name their checkpoints after it.
         identity = f"{assignment.study_name} {assignment.number} {assignment.started} {rank}"
@@ -114,9 +120,8 @@ class WandbAgent:
         self._folder.mkdir(parents=True, exist_ok=True)
         self._feed.write_bytes(b"")
         self._json_file.write_text(json_text(self._config), encoding="utf-8")
-        entries = {name: {"value": value} for name, value in self._config.items()}
         yaml_file = self._json_file.with_suffix(".yaml")
-        yaml_file.write_text(yaml_text({"wandb_version": 1, **entries}), encoding="utf-8")
+        yaml_file.write_text(config_yaml(self._config), encoding="utf-8")
         ours = {
             "WANDB_DIR": self._assignment.files,
             "WANDB_SWEEP_ID": self._sweep,
@@ -125,7 +130,7 @@ class WandbAgent:
             "WANDB_SWEEP_PARAM_PATH": str(yaml_file),
             sitecustomize.FEED_VARIABLE: str(self._feed),
         }
-        watch.set_environment(_OFFLINE | ours)
+        watch.set_environment(OFFLINE | ours)
 
     def remove_feed(self) -> None:
         self._feed.unlink(missing_ok=True)
@@ -183,7 +188,7 @@ def _aggregate(so_far: dict[str, float], value: float) -> None:
         so_far[kind] = value if math.isnan(known) else pick(known, value)
 
 
-def _grouped(values: Mapping[str, Any], nested: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
+def grouped(values: Mapping[str, Any], nested: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for name, value in values.items():
         *groups, key = nested.get(name, (name,))
