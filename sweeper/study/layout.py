@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from sweeper.errors import FolderLost, StorageError
+from sweeper_workers.protocol.job import LAUNCH_FILE
 
 owned_folders: dict[Path, os.stat_result] = {}
 """The study folders that this process has locked, each with the identity of its lock file."""
@@ -35,6 +36,11 @@ class TrialFolder:
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
+    @property
+    def launch(self) -> Path:
+        """The run and the environment of the latest attempt."""
+        return self.path / LAUNCH_FILE
+
 
 @dataclass(frozen=True)
 class StudyFolder:
@@ -60,6 +66,11 @@ class StudyFolder:
     def modules(self) -> Path:
         """The user's own modules that trials import, by which an edit is noticed."""
         return self.path / "modules.json"
+
+    @property
+    def runs(self) -> Path:
+        """For each run, its settings, its code and its libraries."""
+        return self.path / "runs"
 
     @cached_property
     def lock(self) -> Path:

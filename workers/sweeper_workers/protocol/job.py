@@ -11,6 +11,10 @@ MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 TRIAL_VARIABLE = "SWEEPER_TRIAL"
 """Every process of a trial has it, and finds in it how to reach the coordinator."""
 
+LAUNCH_FILE = "launch.json"
+WANDB_FILE = "wandb-runs"
+"""A trial makes it when it imports `wandb`, and adds a line for each run that it opens."""
+
 HYDRA_APPLICATION = "__hydra__"
 """As a reference's attribute, it says that the module is to be run as a Hydra application."""
 HYDRA_CONFIG = "sweeper_hydra_config"
@@ -98,6 +102,9 @@ class Job(Message):
     cwd: str
     scratch: str
     """A folder in the study's own, for this run alone."""
+    run: str | None = None
+    """The name of this run's record in the study folder, if it has one."""
+    tracks_wandb: bool = False
     sys_path: tuple[str, ...]
     argv: tuple[str, ...]
     env: dict[str, str] = {}

@@ -30,7 +30,7 @@ from sweeper_workers.protocol.orders import (
 )
 from sweeper_workers.protocol.wire import Channel, Message, encode
 from sweeper_workers.system import files, memory, processes, signals
-from sweeper_workers.trial import failures, loading, plain, shutdown, switches
+from sweeper_workers.trial import failures, launch_notes, loading, plain, shutdown, switches
 from sweeper_workers.trial.client import Client, Credentials, set_current
 from sweeper_workers.trial.connection import Connection, Dismissed
 from sweeper_workers.trial.findings import Findings
@@ -107,6 +107,7 @@ class Runner:
         if tempfile.tempdir and not os.path.isdir(tempfile.tempdir):
             tempfile.tempdir = None  # The folder that the fork server chose has been cleaned away.
         self._rank = int(order.env.get("RANK", 0))
+        self._environment = dict(os.environ)
         self._watch.install()
         sweeper_clock.install()
 
@@ -160,6 +161,10 @@ class Runner:
         self._client = Client(self._connection, self._job.limits.stall)
         self._client.gauge = self._gauge
         set_current(self._client)
+        if not self._rank:
+            launch_notes.note_launch(self._job, self._client.assignment, self._environment)
+        if self._job.tracks_wandb:
+            launch_notes.watch_for_wandb_runs(self._job, self._client.assignment, self._watch)
         self._tell(ObjectiveStarted())
         self._warn_if_mask_changed()
         return self._client

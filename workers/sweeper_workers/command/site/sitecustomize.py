@@ -23,6 +23,7 @@ from typing import Any
 
 FEED_VARIABLE = "SWEEPER_WANDB_FEED"
 METRIC_VARIABLE = "SWEEPER_READS_METRIC"
+RUNS_VARIABLE = "SWEEPER_WANDB_RUNS"
 SHARE_VARIABLE = "SWEEPER_GPU_SHARE"
 
 _MAX_DEPTH = 10
@@ -38,6 +39,8 @@ def adapters() -> dict[str, Callable[[Any], None]]:
     }
     if FEED_VARIABLE in os.environ:
         found["wandb"] = _adapt_wandb
+    elif RUNS_VARIABLE in os.environ:
+        found["wandb"] = note_wandb_runs
     if SHARE_VARIABLE in os.environ:
         found["torch"] = hold_to_share
     return found
@@ -77,6 +80,21 @@ def _adapt_lightning(module: Any) -> None:
 
     if connector and real_configure:
         connector._configure_progress_bar = configure
+
+
+def note_wandb_runs(wandb: Any) -> None:
+    """Make a file that says that `wandb` is imported, and list in it each run that is opened."""
+    if not hasattr(wandb, "sdk"):
+        return
+    real_init, path = wandb.init, os.environ[RUNS_VARIABLE]
+
+    def note(run: Any) -> Any:
+        with contextlib.suppress(OSError), open(path, "a") as file:
+            file.write(f"{run.id}\n" if run and not run.disabled else "")
+        return run
+
+    note(wandb.run)
+    wandb.init = functools.wraps(real_init)(lambda *args, **kw: note(real_init(*args, **kw)))
 
 
 def _adapt_wandb(wandb: Any) -> None:
