@@ -97,9 +97,11 @@ class Tracker(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    name: Literal["tensorboard", "mlflow"]
+    name: Literal["tensorboard", "mlflow", "wandb"]
     uri: str | None = Field(default=None, repr=False)
     experiment: str | None = None
+    project: str | None = None
+    entity: str | None = None
 
 
 class Confirm(NamedTuple):
@@ -331,10 +333,10 @@ def _tracker(value: object) -> Tracker:
     if isinstance(value, Tracker):
         return value
     mistakes, given = Mistakes(), readers.named(value)
-    known = {"name": word("tensorboard", "mlflow")}
-    if not is_word(given.get("name"), "tensorboard"):
-        known |= {"uri": label, "experiment": label}
-    hints = dict.fromkeys(("uri", "experiment"), "only mlflow takes it")
+    keys = {"tensorboard": (), "mlflow": ("uri", "experiment"), "wandb": ("project", "entity")}
+    meant = [name for name in keys if is_word(given.get("name"), name)] or keys
+    known = {"name": word(*keys)} | {key: label for name in meant for key in keys[name]}
+    hints = {key: f"only {name} takes it" for name in keys for key in keys[name]}
     options = readers.fields(given, known, mistakes, required=("name",), hints=hints)
     mistakes.raise_if_any()
     return Tracker(**options)

@@ -83,7 +83,8 @@ def run_sweep(program: Program, options: Options) -> optuna.Study:
         run = stack.enter_context(closing(Run(program, opened, launcher, display)))
         warn, shutdown = run.bus.warn, run.scheduler.shutdown
         retention = stack.enter_context(closing(FileRetention(settings.keep_best, warn)))
-        views = [*options.views, ExportsView(), ReportView(), *tracker_views(settings.track, warn)]
+        trackers = tracker_views(settings.track, warn, settings.env)
+        views = [*options.views, ExportsView(), ReportView(), *trackers]
         warm = prepare_sampler(opened, is_users_study=bool(options.study))
         store = run.add_study(SEARCH, opened, Hooks(options.callbacks, carried, retention), views)
         slots = count_slots(launcher, settings) or 1
