@@ -16,6 +16,7 @@ from sweeper.errors import ConfigError
 from sweeper.objective.packing import pack
 from sweeper.objective.source import identity_of, own_packages
 from sweeper.study.manifest import Origin
+from sweeper.views.trackers import wandb_variables
 from sweeper_workers.protocol.job import (
     TRIAL_VARIABLE,
     Command,
@@ -62,6 +63,7 @@ class Program:
 
     def job(self, opened: OpenStudy, endpoint: Endpoint) -> Job:
         settings, objective = self.settings, self.objective
+        wandb = wandb_variables(settings.track, opened.manifest.name, settings.env)
         return Job(
             objective=self._sent(opened.folder.scratch / "objective.pickle"),
             endpoint=endpoint,
@@ -69,7 +71,9 @@ class Program:
             scratch=str(opened.folder.scratch),
             sys_path=self._sys_path(opened.cwd),
             argv=self._argv(),
-            env=self._hash_seed() | settings.env,
+            env=self._hash_seed() | settings.env | wandb,
+            # The runs of a script for W&B's agent stay offline, so its trials are sent.
+            tracks_wandb=bool(wandb) and not settings.wandb,
             limits=settings.limits,
             switches=switches.read() if self.in_python else Switches(),
             ranks=settings.ranks_per_trial,

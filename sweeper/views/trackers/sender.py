@@ -60,6 +60,8 @@ class End:
     """What is spent of the budget, in words."""
     best_is: str | None = None
     """What the best value rests on, such as "a single run"."""
+    knows_best: bool = True
+    """False if the run broke off before it could say. What the tracker has then stays."""
 
 
 Message = Destination | TrialUpdate | End
@@ -209,6 +211,10 @@ def _open(destination: Destination) -> Sink:
         from sweeper.views.trackers.to_mlflow import MlflowSink
 
         return MlflowSink(destination)
+    if destination.tracker == "wandb":
+        from sweeper.views.trackers.to_wandb import WandbSink
+
+        return WandbSink(destination)
     from sweeper.views.trackers.to_tensorboard import TensorBoardSink
 
     return TensorBoardSink(destination)
@@ -222,7 +228,8 @@ def _describe_error(error: Exception, destination: Destination) -> str:
         cause = inner
     shown = cause if isinstance(cause, OSError) else error
     uri = destination.uri or ""
-    text = f"to {uri or 'the study folder'}: {type(shown).__name__}: {shown}"
+    usual = "W&B" if destination.tracker == "wandb" else "the study folder"
+    text = f"to {uri or usual}: {type(shown).__name__}: {shown}"
     for pattern in (r"://[^:/]*:(.+)@", r"://([^:/]+)@", r"(?i)(?:password|pwd|token)=([^&;]+)"):
         for secret in re.findall(pattern, uri):
             text = text.replace(secret, "***").replace(unquote(secret), "***")

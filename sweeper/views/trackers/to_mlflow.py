@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shutil
@@ -32,6 +33,7 @@ from sweeper.views.trackers.sender import (
 
 _STUDY, _TRIAL = "sweeper.study", "sweeper.trial"
 _OUTCOME, _REASON = "sweeper.outcome", "sweeper.reason"
+_BEST = "best_objective"
 _METRICS_PER_REQUEST = 1000
 _LONGEST_NAME, _LONGEST_TEXT = 250, 5000
 
@@ -45,6 +47,8 @@ class _Child:
     outcome: str | None
     params: set[str]
     earlier_points: set[tuple[str, int, int]]
+    results: list[str]
+    """The names of the results that it had when it was opened."""
 
 
 class MlflowSink:
@@ -60,10 +64,14 @@ class MlflowSink:
         self._parent: Any = None
         self._earlier: dict[int, Any] = {}
         self._children: dict[int, _Child] = {}
+        self._ended: dict[int, str] = {}
+        """The runs that this sender has ended, which a doubt may yet change."""
 
     def send(self, trial: TrialUpdate) -> None:
         if self._parent is None:
             self._find_runs(trial)
+        if id := self._ended.pop(trial.number, None):
+            self._earlier[trial.number] = self._client.get_run(id)
         if _is_deleted(self._parent) or _is_settled(self._earlier.get(trial.number), trial):
             return
         if trial.number not in self._children:
@@ -75,10 +83,13 @@ class MlflowSink:
             self._client.log_batch(child.id, params=new)
             child.params.update(params)
         self._log_points(child, chain(child.reader.new_points(), result_points(trial)))
+        if trial.outcome == "doubted":  # MLflow deletes no metric, but shows its latest step.
+            time = trial.ended or trial.started
+            self._log_points(child, (Point(name, math.nan, 1, time) for name in child.results))
         if trial.outcome != child.outcome:
             self._log_outcome(child, trial)
         if trial.has_ended:
-            del self._children[trial.number]
+            self._ended[trial.number] = self._children.pop(trial.number).id
 
     def finish(self, end: End) -> None:
         if self._parent is None or _is_deleted(self._parent):
@@ -89,14 +100,14 @@ class MlflowSink:
             tags["sweeper.best_trial"] = str(best.number)
             tags["sweeper.best_is"] = end.best_is or ""
             tags |= {_name(f"best.{name}"): _text(value) for name, value in best.params.items()}
-            value = best.results["objective"]
-            if self._parent.data.metrics.get("best_objective") != value:
-                # MLflow shows the highest step's value, and a verdict may name an earlier trial.
-                earlier = self._client.get_metric_history(parent, "best_objective")
-                step = max([best.number, *(each.step + 1 for each in earlier)])
-                self._client.log_metric(parent, "best_objective", value, step=step)
+        value = best.results["objective"] if best else math.nan
+        if end.knows_best and str(self._parent.data.metrics.get(_BEST, math.nan)) != str(value):
+            # The new best may be an earlier trial, and MLflow shows the value of the highest step.
+            steps = (each.step + 1 for each in self._client.get_metric_history(parent, _BEST))
+            step = max([best.number if best else 0, *steps])
+            self._client.log_metric(parent, _BEST, value, step=step)
         for stale in self._parent.data.tags.keys() - tags.keys():
-            if end.best and stale.startswith("best."):
+            if end.knows_best and stale.startswith(("best.", "sweeper.best_")):
                 self._client.delete_tag(parent, stale)
         self._client.log_batch(parent, tags=[RunTag(*item) for item in tags.items()])
         status = {"failed": "FAILED", "interrupted": "KILLED"}.get(end.state, "FINISHED")
@@ -144,7 +155,9 @@ class MlflowSink:
             for metric in self._client.get_metric_history(run.info.run_id, name)
         }
         outcome = run.data.tags.get(_OUTCOME)
-        return _Child(run.info.run_id, PointReader(trial), outcome, set(run.data.params), points)
+        results = [name for name in run.data.metrics if re.fullmatch(r"objective(_\d+)?", name)]
+        reader = PointReader(trial)
+        return _Child(run.info.run_id, reader, outcome, set(run.data.params), points, results)
 
     def _log_points(self, child: _Child, points: Iterable[Point]) -> None:
         metrics = (Metric(_name(p.name), p.value, _milliseconds(p.time), p.step) for p in points)

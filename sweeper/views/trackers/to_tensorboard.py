@@ -25,6 +25,7 @@ from sweeper.views.trackers.sender import (
 # TensorBoard reads a run's files in the order of their names.
 _SCALARS = "events.out.tfevents.0.scalars"
 _RESULT = "events.out.tfevents.1.result"
+_DOUBTED = "events.out.tfevents.2.doubted"
 
 
 class TensorBoardSink:
@@ -36,8 +37,10 @@ class TensorBoardSink:
 
     def send(self, trial: TrialUpdate) -> None:
         run = self._logdir / f"{trial.number:04d}"
-        if (run / _RESULT).exists():
+        last = run / (_DOUBTED if trial.outcome == "doubted" else _RESULT)
+        if last.exists():
             return
+        (run / _RESULT).unlink(missing_ok=True)  # A doubt has taken its value back.
         run.mkdir(parents=True, exist_ok=True)
         # What an earlier sender left is written anew. The bytes come out the same, so a TensorBoard
         # that has read some of them is not disturbed.
@@ -48,7 +51,7 @@ class TensorBoardSink:
         if trial.has_ended:
             result = io.BytesIO()
             _write(result, [_hyperparameters(trial), *map(_scalar, result_points(trial))])
-            write_atomically(run / _RESULT, result.getvalue())
+            write_atomically(last, result.getvalue())
             del self._readers[trial.number]
 
     def finish(self, end: End) -> None:

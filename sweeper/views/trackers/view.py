@@ -10,7 +10,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from queue import SimpleQueue
@@ -20,6 +20,7 @@ from typing import IO
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.answer import Answer, basis_of
 from sweeper.config.settings import Tracker
+from sweeper.study.record import Outcome
 from sweeper.views.event_lines import budget_spent
 from sweeper.views.events import (
     AttemptBegan,
@@ -30,6 +31,7 @@ from sweeper.views.events import (
     SweepEnded,
     TrialEnded,
 )
+from sweeper.views.trackers import wandb_variables
 from sweeper.views.trackers.sender import Destination, End, Message, TrialUpdate, encode
 
 BRIEF_WAIT = 5
@@ -44,14 +46,16 @@ _START = (
 class TrackerView:
     """Passes the sweep's events on to one tracker's sender."""
 
-    def __init__(self, tracker: Tracker, warn: Callable[[str], None]) -> None:
-        self._tracker = tracker
+    def __init__(
+        self, tracker: Tracker, warn: Callable[[str], None], env: Mapping[str, str]
+    ) -> None:
+        self._tracker, self._env = tracker, env
         self._warn = warn
         self._outbox: SimpleQueue[Message | None] = SimpleQueue()
         self._running: dict[int, TrialUpdate] = {}
         self._sender: subprocess.Popen[bytes] | None = None
         self._threads: list[Thread] = []
-        self._end = End("interrupted", None)
+        self._end = End("interrupted", None, knows_best=False)
 
     def show(self, event: Event) -> None:
         # `Measured` is not passed on: the sender follows each running trial's metrics.jsonl.
@@ -65,6 +69,9 @@ class TrackerView:
             case ParamsDrawn(number, params) if number in self._running:
                 self._tell(replace(self._running[number], params=dict(params)))
             case SweepEnded(study):
+                for trial in study.trials:  # A doubt takes values back with no event of its own.
+                    if trial.outcome is Outcome.DOUBTED:
+                        self._tell(_update_of(trial))
                 best = Answer(study).best
                 budget = budget_spent(study.budget) if study.budget else None
                 self._end = End(study.state, None, budget)
@@ -97,6 +104,7 @@ class TrackerView:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
+            env={**os.environ, **wandb_variables([self._tracker], destination.study, self._env)},
             start_new_session=True,  # Ctrl-C is for the coordinator, which then lets it finish.
         )
         self._outbox.put(destination)

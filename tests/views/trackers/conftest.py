@@ -20,6 +20,16 @@ OBJECTIVE = """
 """
 
 
+IGNORES_ITS_PARAMETER = """
+    import os, time
+
+    def objective(trial):
+        while trial.number and os.path.exists("hold"):
+            time.sleep(0.02)
+        return 1.0
+"""
+
+
 class Tracked:
     """A sweep whose trial 1 can be held before its last report, and whose trial 2 fails."""
 
@@ -37,6 +47,15 @@ class Tracked:
         sweep.kill()
         wait_until(lambda: set(self._project.processes()) <= others)
         hold.unlink()
+
+    def doubt(self, track, once):
+        """Once the tracker has the value of trial 0, a doubt takes it back."""
+        self._project.config(IGNORES_ITS_PARAMETER, track=track, space={"x": [1, 2, 3, 4]})
+        hold, sweep = self._project.write("hold", ""), self.start()
+        wait_until(once, timeout=200)
+        hold.unlink()
+        assert sweep.wait() == 2, sweep.output()
+        assert self._project.trials()[0]["outcome"] == "doubted"
 
     def start(self, *arguments, wait=200):
         """`sweep start`, by default with a wait at exit that no load on the machine uses up."""

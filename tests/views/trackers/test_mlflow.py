@@ -1,3 +1,4 @@
+import math
 import os
 import signal
 import socket
@@ -8,6 +9,8 @@ import pytest
 from tests.project import wait_until
 
 pytestmark = pytest.mark.slow
+
+OUTCOME = "sweeper.outcome"
 
 
 @pytest.fixture
@@ -107,6 +110,19 @@ def test_a_new_sqlite_store_appears_whole_or_not_at_all(project, tracked, mlflow
     assert not store.exists()
     assert "warning" not in tracked.finish()
     assert_mirrors(mlflow.MlflowClient(f"sqlite:///{store}"), "demo", project.status())
+
+
+def test_a_doubt_takes_the_value_back(project, tracked, mlflow):
+    store = project.path / "sweeps/demo/mlflow.db"
+
+    def runs():
+        return runs_of(mlflow.MlflowClient(f"sqlite:///{store}"), "demo") if store.exists() else []
+
+    tracked.doubt("mlflow", lambda: "complete" in [r.data.tags.get(OUTCOME) for r in runs()])
+    parent, first, *others = runs()
+    assert len(others) == len(project.trials()) - 1
+    assert first.data.tags[OUTCOME] == "doubted" and math.isnan(first.data.metrics["objective"])
+    assert parent.data.metrics == {}
 
 
 def test_a_later_confirmation_sends_its_answer(project, tracked, mlflow):

@@ -38,3 +38,11 @@ def test_scalars_stream_and_resuming_duplicates_nothing(project, tracked):
         columns = hyperparameters(run)
         assert columns["x"].number_value == trial["params"]["x"]
         assert columns["sweeper_outcome"].string_value == trial["outcome"]
+
+
+def test_a_doubt_takes_the_value_back(project, tracked):
+    pytest.importorskip("tensorboard")
+    run = project.path / "sweeps/demo/tensorboard/0000"
+    tracked.doubt("tensorboard", lambda: run.exists() and "objective" in steps(run))
+    assert steps(run) == {}
+    assert hyperparameters(run)["sweeper_outcome"].string_value == "doubted"
