@@ -1,0 +1,106 @@
+"""What a whole sweep will cost, going by the one trial of `sweep try`."""
+
+from __future__ import annotations
+
+import math
+from contextlib import closing, suppress
+
+from sweeper.access.snapshot import TrialSnapshot
+from sweeper.config.algorithms import Choice
+from sweeper.config.settings import Settings
+from sweeper.coordinator.coordinator import count_slots
+from sweeper.errors import ConfigError
+from sweeper.formatting import counted, show_duration
+from sweeper.running.assembly import make_launcher
+from sweeper.running.program import Program
+from sweeper.scheduler.policies.grid import GridPoints
+
+
+def describe_cost(program: Program, tried: TrialSnapshot) -> list[str]:
+    if not (tried.values and tried.seconds):
+        return []
+    settings = program.settings
+    return cost_lines(settings, _training_seconds(settings, tried), _slots(program))
+
+
+def cost_lines(settings: Settings, training: float, slots: int | None) -> list[str]:
+    """`training` is the seconds of one. `slots` is None if a cluster decides how many there are."""
+    at_once = slots or 1
+    runs = _confirmation_runs(settings)
+    confirming = math.ceil(runs / at_once) * training
+    what, searching = _search(settings, training, at_once)
+    hours = settings.budget.total if settings.budget and settings.budget.unit == "seconds" else None
+    if hours and hours - confirming < searching:
+        searching = max(hours - confirming, 0.0)
+        what = f"about {counted(int(searching * at_once / training), 'training')}"
+    if settings.timeout and settings.timeout < searching:
+        searching = math.ceil(settings.timeout / training) * training  # Running trials finish.
+        what = f"about {counted(round(searching / training) * at_once, 'training')} until `timeout`"
+    how = f"{at_once} at a time" if slots else "one at a time (the cluster may run more at once)"
+    lines = [f"If a training takes {_time(training)}, as this trial suggests, and they run {how}:"]
+    if math.isinf(searching):
+        rate = (
+            f"{3600 * at_once / training:,.3g}" if training > 36 else int(3600 * at_once / training)
+        )
+        lines.append(f"  search        no limit, {rate} trainings an hour")
+    else:
+        lines.append(f"  search        {what}, {_time(searching)}")
+    if runs:
+        lines.append(f"  confirmation  up to {counted(runs, 'training')}, {_time(confirming)}")
+    if math.isinf(searching):
+        return [*lines, "The whole sweep runs until you stop it; `n_trials` or `budget` ends it."]
+    if hours and searching + confirming >= hours - 1e-6:
+        whole = f"The whole sweep takes its `budget` of {_time(hours)}"
+        if searching < training:
+            return [*lines, f"{whole}, which is too short for {'both' if runs else 'a training'}."]
+        return [*lines, f"{whole}{', confirmation included' if runs else ''}."]
+    whole = f"The whole sweep takes about {_time(searching + confirming)}"
+    may_prune = not settings.budget and settings.pruner != Choice("none")
+    less = ", or less where trials stop early" if may_prune or settings.target is not None else ""
+    return [*lines, f"{whole}{', confirmation included' if runs else ''}{less}."]
+
+
+def _search(settings: Settings, training: float, slots: int) -> tuple[str, float]:
+    """What the search runs if no time limits it, and for how many seconds."""
+    count: float = settings.n_trials or math.inf
+    what = f"{count} trial{'s' * (count != 1)}"
+    if settings.is_grid and (points := _grid_trials(settings)) <= count:
+        count, what = points, f"a grid of {counted(points, 'trial')}"
+    if (budget := settings.budget) and budget.unit == "trainings" and budget.total < count:
+        # Trials are paused so that all slots stay in use, but one of them has to run to its end.
+        return f"{budget.to_plain()} of training", max(budget.total / slots, 1) * training
+    return what, count if math.isinf(count) else math.ceil(count / slots) * training
+
+
+def _grid_trials(settings: Settings) -> int:
+    """The points that `require` allows, and those of `enqueue` and `defaults` beside them."""
+    listed = [*settings.enqueue, *([settings.defaults] if settings.defaults else [])]
+    return GridPoints(settings, None, listed).count_left() + len(listed)
+
+
+def _confirmation_runs(settings: Settings) -> int:
+    if not settings.confirm:
+        return 0
+    finalists = min(settings.confirm.top, settings.n_trials or settings.confirm.top)
+    return (finalists + bool(settings.defaults)) * settings.confirm.seeds
+
+
+def _training_seconds(settings: Settings, tried: TrialSnapshot) -> float:
+    """`10x` counts in trainings of `max_step`, and this trial may have had another length."""
+    seconds, unit = tried.seconds or 0.0, settings.max_step
+    if not (settings.budget and unit and tried.last_step):
+        return seconds
+    return seconds if abs(unit - tried.last_step) <= 1 else seconds * unit / tried.last_step
+
+
+def _slots(program: Program) -> int | None:
+    settings = program.settings
+    if not settings.ray and settings.slurm is None:
+        # The config may be meant for a larger machine than the one that it is tried on.
+        with suppress(ConfigError), closing(make_launcher(program)) as launcher:
+            return count_slots(launcher, settings)
+    return None if settings.n_jobs == "auto" else settings.n_jobs
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.2g}s" if seconds < 10 else show_duration(round(seconds))
