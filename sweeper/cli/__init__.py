@@ -171,7 +171,7 @@ def try_(
     ] = None,
     pdb: Annotated[bool, typer.Option("--pdb", help="Open the debugger where it fails.")] = False,
 ) -> None:
-    """Run one trial in the foreground. Changes nothing stored."""
+    """Run one trial in the foreground, and estimate the sweep's cost. Stores nothing."""
     from sweeper.cli import run_commands
 
     run_commands.try_one(study, trial, params or [], sets or [], out=out, debug=pdb)
@@ -226,6 +226,18 @@ def logs(
     from sweeper.cli import inspect_commands
 
     inspect_commands.logs(study, trial, follow=follow)
+
+
+@app.command()
+def show(
+    study: Study,
+    trial: Annotated[str, typer.Argument(metavar="[TRIAL]", help="A number, or best.")] = "best",
+    as_json: Json = False,
+) -> None:
+    """Print what repeats a trial without Sweeper."""
+    from sweeper.cli import show_command
+
+    show_command.show(study, trial, as_json=as_json)
 
 
 @app.command()
