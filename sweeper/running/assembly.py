@@ -23,6 +23,7 @@ from sweeper.launchers.base import LaunchContext, Launcher, ResourceRequest
 from sweeper.launchers.local import LocalLauncher
 from sweeper.objective.source import Source
 from sweeper.running.program import Program
+from sweeper.running.recording import Recording
 from sweeper.scheduler.checks.edits import EditedCode
 from sweeper.scheduler.checks.outside_state import OutsideState
 from sweeper.scheduler.checks.shared_files import SharedFiles
@@ -127,6 +128,9 @@ class Run:
         with ExitStack() as stack:
             server = stack.enter_context(closing(RpcServer(self.launcher.host)))
             control = stack.enter_context(closing(ControlChannel(opened))) if steerable else None
+            if steerable:  # Only `sweep try` is not, and its folder is thrown away.
+                recording = stack.enter_context(closing(Recording(program, opened, version)))
+                job_changes["run"] = recording.name
             job_changes["private_folder"] = server.private_folder
             job = program.job(opened, server.endpoint).model_copy(update=job_changes)
             parts = self.scheduler, self.tasks, server, self.launcher, self.bus
