@@ -178,6 +178,8 @@ class Ended(Message):
     peak_memory: int | None = None
     signalled: bool = False
     """A rank had received a stop signal when it delivered its result."""
+    import_seconds: float = 0.0
+    """How long it spent on importing libraries."""
 
 
 # From a trial to its supervisor.

@@ -46,6 +46,7 @@ class LimitWatch:
         self._imports = 0
         self._imported = 0
         self.peak_memory = 0
+        self.import_seconds = 0.0
 
     @property
     def interval(self) -> float:
@@ -64,6 +65,7 @@ class LimitWatch:
         if is_frozen:
             self.excuse(self._last_tick, now)
         if self._imports:
+            self.import_seconds += now - self._last_tick
             self.excuse(self._last_tick, min(now, self._import_deadline))
         # A supervisor that wakes far too late was suspended, and the attempt with it.
         self.excuse(self._last_tick + busy + self.interval + _LATENESS, now)

@@ -265,6 +265,7 @@ class ProcessTree:
                 oom_killed=not clean and memory.oom_kills() > self._oom_kills,
                 log="" if clean else self._output.excerpt(self._job.clues),
                 peak_memory=max([self._watch.peak_memory, *peaks]),
+                import_seconds=self._watch.import_seconds,
                 signalled=any(rank.done.signalled for rank in self.ranks if rank.done),
             )
 
