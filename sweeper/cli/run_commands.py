@@ -14,7 +14,7 @@ from sweeper.config.loading import load_config, parse_assignments
 from sweeper.errors import ConfigError
 from sweeper.running import single_trial
 from sweeper.running.confirm import ConfirmRequest, confirm_ended_study
-from sweeper.running.estimate import describe_cost
+from sweeper.running.estimate import ImportTime, describe_cost
 from sweeper.running.program import Program
 from sweeper.running.sweep import Options as Options
 from sweeper.running.sweep import run_sweep
@@ -70,11 +70,12 @@ def try_one(
         study = named_folder(program.settings.name, program.settings.dir, cwd).path
     stored = None if trial is None else read_study(study)
     fixed, overrides = parse_assignments(params), parse_assignments(assignments)
-    request = single_trial.TryRequest(cwd, stored, trial, fixed, out, debug, overrides)
+    imports = ImportTime()
+    request = single_trial.TryRequest(cwd, stored, trial, fixed, out, debug, overrides, [imports])
     tried, _ = single_trial.try_trial(program, request)
     write_lines([event_lines.trial_ended(tried)], sys.stdout)
     if trial is None:  # A stored trial is run again for its own sake, often on other settings.
-        for line in describe_cost(program, tried):
+        for line in describe_cost(program, tried, imports):
             print(line)
     sys.exit(1 if tried.outcome.is_failure else 0)
 

@@ -13,17 +13,37 @@ from sweeper.errors import ConfigError
 from sweeper.formatting import counted, show_duration
 from sweeper.running.assembly import make_launcher
 from sweeper.running.program import Program
+from sweeper.scheduler.messages import Exited
 from sweeper.scheduler.policies.grid import GridPoints
+from sweeper.scheduler.policy import News, Policy, Sweep
+from sweeper_workers.protocol.orders import Ended
+from sweeper_workers.system import CAN_FORK
 
 
-def describe_cost(program: Program, tried: TrialSnapshot) -> list[str]:
+class ImportTime(Policy):
+    """Hears how long the trial imported libraries, which the trials of a sweep inherit."""
+
+    seconds = 0.0
+
+    def hear(self, news: News, sweep: Sweep) -> tuple[()]:
+        if isinstance(news, Exited) and isinstance(news.how, Ended):
+            self.seconds += news.how.import_seconds
+        return ()
+
+
+def describe_cost(program: Program, tried: TrialSnapshot, imports: ImportTime) -> list[str]:
     if not (tried.values and tried.seconds):
         return []
     settings = program.settings
-    return cost_lines(settings, _training_seconds(settings, tried), _slots(program))
+    inherits = CAN_FORK and settings.start_method != "spawn" and settings.preload != "none"
+    once = min(imports.seconds, 0.99 * tried.seconds) if inherits else 0.0
+    training = (tried.seconds - once) / _units_per_trial(settings, tried)
+    return cost_lines(settings, training, _slots(program), start_up=once)
 
 
-def cost_lines(settings: Settings, training: float, slots: int | None) -> list[str]:
+def cost_lines(
+    settings: Settings, training: float, slots: int | None, start_up: float = 0.0
+) -> list[str]:
     """`training` is the seconds of one. `slots` is None if a cluster decides how many there are."""
     at_once = slots or 1
     runs = _confirmation_runs(settings)
@@ -54,7 +74,7 @@ def cost_lines(settings: Settings, training: float, slots: int | None) -> list[s
         if searching < training:
             return [*lines, f"{whole}, which is too short for {'both' if runs else 'a training'}."]
         return [*lines, f"{whole}{', confirmation included' if runs else ''}."]
-    whole = f"The whole sweep takes about {_time(searching + confirming)}"
+    whole = f"The whole sweep takes about {_time(start_up + searching + confirming)}"
     may_prune = not settings.budget and settings.pruner != Choice("none")
     less = ", or less where trials stop early" if may_prune or settings.target is not None else ""
     return [*lines, f"{whole}{', confirmation included' if runs else ''}{less}."]
@@ -85,12 +105,10 @@ def _confirmation_runs(settings: Settings) -> int:
     return (finalists + bool(settings.defaults)) * settings.confirm.seeds
 
 
-def _training_seconds(settings: Settings, tried: TrialSnapshot) -> float:
+def _units_per_trial(settings: Settings, tried: TrialSnapshot) -> float:
     """`10x` counts in trainings of `max_step`, and this trial may have had another length."""
-    seconds, unit = tried.seconds or 0.0, settings.max_step
-    if not (settings.budget and unit and tried.last_step):
-        return seconds
-    return seconds if abs(unit - tried.last_step) <= 1 else seconds * unit / tried.last_step
+    unit, length = settings.max_step, tried.last_step
+    return length / unit if settings.budget and unit and length and abs(unit - length) > 1 else 1
 
 
 def _slots(program: Program) -> int | None:

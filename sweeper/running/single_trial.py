@@ -31,6 +31,7 @@ from sweeper.scheduler.checks.direction import DirectionCheck
 from sweeper.scheduler.checks.missing_metric import MissingMetric
 from sweeper.scheduler.checks.unread_parameters import UnreadParameters
 from sweeper.scheduler.policies.enqueued import ListedTrials
+from sweeper.scheduler.policy import Policy
 from sweeper.scheduler.specs import SEARCH, TrialSpec
 from sweeper.study.layout import StudyFolder
 from sweeper.views import events
@@ -51,6 +52,7 @@ class TryRequest:
     debug: bool = False
     overrides: Collection[str] = ()
     """The keys that `--set` names for this one trial."""
+    listeners: Sequence[Policy] = ()
 
 
 def try_trial(program: Program, request: TryRequest) -> tuple[TrialSnapshot, optuna.Study]:
@@ -76,6 +78,7 @@ def try_trial(program: Program, request: TryRequest) -> tuple[TrialSnapshot, opt
             MissingMetric(settings, request.study.trials if request.study else ()),
             UnreadParameters(settings),
             ListedTrials([spec]),
+            *request.listeners,
         )
         job = {"foreground": foreground, "debug": request.debug, "explain": True}
         run.execute(store.began, policies, on_begun=lambda: None, steerable=False, **job)

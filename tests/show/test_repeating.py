@@ -6,10 +6,13 @@ import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from sweeper.access.reading import read_study
+from sweeper.views.repeat import describe_repeat
 from tests.project import REPOSITORY
 
 AWKWARD = 'it\'s "$HOME" `id` $(id) \\n *!\nFILE\nREPEAT'
@@ -301,3 +304,13 @@ def test_a_study_of_an_earlier_format_gets_what_can_be_said(project, format):
     assert "not recorded" in shown["script"]
     assert all(repr(value) in shown["script"] for value in best["params"].values())
     assert "no trial 99" in project.sweep("show", "study", 99, status=2).stderr
+
+
+@pytest.mark.parametrize(("mask", "seen"), [({}, "0,1"), ({"CUDA_VISIBLE_DEVICES": "5,3,4"}, "5,3")])
+def test_a_repeat_sees_as_many_gpus_as_its_trial(awkward, monkeypatch, mask, seen):
+    shutil.copytree(REPOSITORY / "tests/study/format-2", awkward.path, dirs_exist_ok=True)
+    awkward.write("train.py", "import os\nobjective = lambda _: os.getenv('CUDA_VISIBLE_DEVICES')")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    study = read_study(Path("study"))
+    trial = replace(study.trials[0], record=study.trials[0].record.but(gpus=("6", "7")))
+    assert paste(awkward, describe_repeat(study, trial)["script"], **mask) == seen

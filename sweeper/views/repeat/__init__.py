@@ -71,6 +71,7 @@ def _shell_lines(subject: Subject) -> Iterator[str]:
         yield shell.write_file(relative(path), text)
     if env := subject.launch.env | found.env:
         yield " ".join(["export", *(f"{name}={quote(value)}" for name, value in env.items())])
+    yield from _gpu_mask(subject)
     words = [*map(_word, found.arguments)]
     if site:
         words.insert(0, f'PYTHONPATH={quote(relative(site))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
@@ -78,6 +79,15 @@ def _shell_lines(subject: Subject) -> Iterator[str]:
         torchrun = "-m torch.distributed.run --standalone --no-python --nproc-per-node"
         words.insert(0, f"{quote(_python(subject))} {torchrun} {ranks} env")
     yield " ".join(words)
+
+
+def _gpu_mask(subject: Subject) -> Iterator[str]:
+    """A trainer that sees more GPUs than the trial did would use them, with a larger batch."""
+    if count := len(subject.trial.record.gpus):
+        visible = f"${{CUDA_VISIBLE_DEVICES-{','.join(map(str, range(count)))}}}"
+        yield f'export CUDA_VISIBLE_DEVICES="$(echo "{visible}" | cut -d, -f1-{count})"'
+    elif subject.setting("gpus") == "none":
+        yield "export CUDA_VISIBLE_DEVICES="
 
 
 def _repeat_of(subject: Subject) -> tuple[Invocation, Path | None]:
