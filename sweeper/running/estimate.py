@@ -107,8 +107,11 @@ def _confirmation_runs(settings: Settings) -> int:
 
 def _units_per_trial(settings: Settings, tried: TrialSnapshot) -> float:
     """`10x` counts in trainings of `max_step`, and this trial may have had another length."""
-    unit, length = settings.max_step, tried.last_step
-    return length / unit if settings.budget and unit and length and abs(unit - length) > 1 else 1
+    unit, own = settings.unit_max_step, tried.record.max_step
+    if unit and own:
+        return own / unit
+    last = tried.last_step  # Steps may be counted from 0 or from 1.
+    return last / unit if settings.budget and unit and last and abs(unit - last) > 1 else 1
 
 
 def _slots(program: Program) -> int | None:

@@ -53,7 +53,7 @@ def stand_in(subject: Subject) -> str:
         params=literal(subject.params | subject.moved),
         files=str(subject.home.files),
         seed=trial.record.seed,
-        max_step=getattr(trial.record, "max_step", None) or _plain_max_step(subject),
+        max_step=trial.record.max_step or _plain_max_step(subject),
     )
     if any(isinstance(d, CategoricalDistribution) for d in trial.stored.distributions.values()):
         text += _CHOICES

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def tracker_views(
-    track: Iterable[Tracker], warn: Callable[[str], None], env: Mapping[str, str] = {}
+    track: Iterable[Tracker], warn: Callable[[str], None], env: Mapping[str, str]
 ) -> list[View]:
     """One view for each tracker. `warn` is called from other threads too. `env` is the setting."""
     # Senders import this package as well, and have no use for Optuna.
