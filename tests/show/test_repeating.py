@@ -88,6 +88,12 @@ def test_a_command_is_repeated_in_a_new_folder(awkward):
     assert float(paste(awkward, printed)) == min(trial["values"][0] for trial in trials)
     assert "exists" in paste(awkward, printed, status=1)
 
+    # An attempt that went on from its files was told to, and the repeat must not be.
+    study = read_study(Path("sweeps/demo"))
+    record = study.trials[0].record.but(derived_values={"resume": True})
+    resumed = describe_repeat(study, replace(study.trials[0], record=record))
+    assert "--resume" in resumed["command"] and "--resume" not in resumed["script"]
+
     # A later run with another command does not change what an earlier trial ran.
     changed = "command=python train.py {trial_dir} {x} {text} {resume} {amp} {micro_batch}"
     awkward.sweep("start", "demo.yaml", "--set", changed, "--n-trials", 3, "--allow-changes")
@@ -306,7 +312,9 @@ def test_a_study_of_an_earlier_format_gets_what_can_be_said(project, format):
     assert "no trial 99" in project.sweep("show", "study", 99, status=2).stderr
 
 
-@pytest.mark.parametrize(("mask", "seen"), [({}, "0,1"), ({"CUDA_VISIBLE_DEVICES": "5,3,4"}, "5,3")])
+@pytest.mark.parametrize(
+    ("mask", "seen"), [({}, "0,1"), ({"CUDA_VISIBLE_DEVICES": "5,3,4"}, "5,3")]
+)
 def test_a_repeat_sees_as_many_gpus_as_its_trial(awkward, monkeypatch, mask, seen):
     shutil.copytree(REPOSITORY / "tests/study/format-2", awkward.path, dirs_exist_ok=True)
     awkward.write("train.py", "import os\nobjective = lambda _: os.getenv('CUDA_VISIBLE_DEVICES')")

@@ -76,7 +76,7 @@ def _code(subject: Subject) -> Iterator[str]:
     }[code["has_changes"]]
     yield f"The code was at {f'commit {c}' if (c := code['commit']) else 'no commit yet'}{state}."
     if code["patch"]:
-        yield f"To get those back, in the root of a clean checkout: git apply {quote(code['patch'])}"
+        yield f"To get them back, in a clean checkout's root: git apply {quote(code['patch'])}"
     if names := code["incomplete"]:
         more = f" and {len(names) - 10} more" if len(names) > 10 else ""
         yield f"Not kept in full, for secrets or size: {', '.join(names[:10])}{more}"
