@@ -130,7 +130,8 @@ def _tell_trackers(run: Run, study: StudySnapshot) -> None:
     """The search's trackers have ended, and still have its best single run as the answer."""
     state = run.opened.manifest.state
     study = replace(study, state="interrupted" if state == "running" else state)
-    run.bus.views[SEARCH] = [*tracker_views(run.opened.settings.track, run.bus.warn)]
+    settings = run.opened.settings
+    run.bus.views[SEARCH] = [*tracker_views(settings.track, run.bus.warn, settings.env)]
     for event in events.SweepBegan(study), events.SweepEnded(study):
         run.bus.show_beside_display(SEARCH, event)
 
