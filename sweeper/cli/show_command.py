@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from sweeper.access.reading import read_study
-from sweeper.analysis.results import pick_trial
+from sweeper.analysis.answer import pick_trial
 from sweeper.views.repeat import describe_repeat
 
 

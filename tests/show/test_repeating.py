@@ -307,6 +307,7 @@ def test_a_study_of_an_earlier_format_gets_what_can_be_said(project, format):
     shown = json.loads(project.sweep("show", "study", "--json").stdout)
     best = project.status("study")["best"]
     assert (shown["number"], shown["params"]) == (best["number"], best["params"])
+    assert json.loads(project.sweep("show", "study", "winner", "--json").stdout) == shown
     assert "not recorded" in shown["script"]
     assert all(repr(value) in shown["script"] for value in best["params"].values())
     assert "no trial 99" in project.sweep("show", "study", 99, status=2).stderr

@@ -100,6 +100,7 @@ class WandbSink:
             "sweeper_budget": end.budget,
             "best_trial": best and best.number,
             "best_objective": best and best.results["objective"],
+            "best_is": end.best_is,
             "best_params": best and json.dumps(best.params),
         }
         id = self._owner and f"{self._owner[:12]}-sweep"
