@@ -23,7 +23,7 @@ MOST_TRIALS = 200
 
 
 def fit_to_forecast(space: Points, forecast: Forecast) -> Surface:
-    """The surface of the ranks of the predicted results. Its `points` have the best trials first."""
+    """The surface of the ranks of the predicted results. Its best `points` come first."""
     known, half = np.flatnonzero(forecast.is_known), MOST_TRIALS // 2
     predicted, variance = forecast.cautious[known], forecast.variance[known]
     ordered = np.sort(predicted)

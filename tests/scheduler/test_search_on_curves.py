@@ -22,7 +22,7 @@ def best_of(trials):
 @pytest.mark.parametrize("seed", range(3))
 def test_curves_that_start_fast_and_end_badly_do_not_win(sweeps, seed):
     def objective(trial):
-        x, shares = trial.arguments["x"], [step / 12 for step in range(1, 13)]
+        x, shares = trial.params["x"], [step / 12 for step in range(1, 13)]
         curve = [(1 - t) * (1 - x) * math.exp(-4 * t) + 0.4 * x * t**2 for t in shares]
         return (yield from trial.train(curve))
 
@@ -33,7 +33,7 @@ def test_curves_that_start_fast_and_end_badly_do_not_win(sweeps, seed):
 def test_trials_run_longer_where_their_first_values_say_nothing(sweeps):
     def steps_per_trial(name, silent):
         def objective(trial):
-            chance, x = random.Random(trial.seed), trial.arguments["x"]
+            chance, x = random.Random(trial.seed), trial.params["x"]
             curve = [1 + chance.gauss(0, 0.01) - (s > silent) * x * s for s in range(1, 17)]
             return (yield from trial.train(curve))
 
@@ -47,14 +47,16 @@ def test_trials_run_longer_where_their_first_values_say_nothing(sweeps):
 @pytest.mark.parametrize("told", ["epochs", None])
 def test_each_trial_is_charged_its_own_steps_in_trainings_of_the_defaults(sweeps, told):
     def objective(trial):
-        epochs, x = trial.arguments["epochs"], trial.arguments["x"]
+        epochs, x = trial.params["epochs"], trial.params["x"]
         if not told:
             trial.ask(wire.SetMaxStep(step=epochs))
         return (yield from trial.train([x + 1 / epoch for epoch in range(1, epochs + 1)]))
 
     space = {**X, "epochs": {"low": 4, "high": 24}}
     told = {"max_step": told} if told else {}
-    trials = sweeps.run(objective, space=space, budget="9x", defaults={"epochs": 8, "x": 0.5}, **told)
+    trials = sweeps.run(
+        objective, space=space, budget="9x", defaults={"epochs": 8, "x": 0.5}, **told
+    )
     assert 9 * 8 - 24 < steps_of(trials) <= 9 * 8
     assert sweeps.study.budget.spent == pytest.approx(steps_of(trials) / 8, abs=1e-3)
     assert all(t.values or t.last_step < t.params["epochs"] for t in trials)
@@ -64,7 +66,7 @@ def test_each_trial_is_charged_its_own_steps_in_trainings_of_the_defaults(sweeps
 def test_the_unit_stays_that_of_the_first_trial_when_longer_ones_follow(sweeps):
     def objective(trial):
         length = 6 if trial.number == 0 else 12
-        return (yield from trial.train([trial.arguments["x"] + 1 / s for s in range(1, length + 1)]))
+        return (yield from trial.train([trial.params["x"] + 1 / s for s in range(1, length + 1)]))
 
     assert steps_of(sweeps.run(objective, space=X, budget="8x")) <= 8 * 6
     assert 8 * 6 < steps_of(sweeps.run(objective, space=X, budget="12x")) <= 12 * 6
@@ -73,7 +75,7 @@ def test_the_unit_stays_that_of_the_first_trial_when_longer_ones_follow(sweeps):
 
 def test_a_small_space_with_requirements_is_tried_once_before_any_repeat(sweeps):
     def objective(trial):
-        return (yield from trial.train([sum(trial.arguments.values()) + 1 / s for s in (1, 2, 3)]))
+        return (yield from trial.train([sum(trial.params.values()) + 1 / s for s in (1, 2, 3)]))
 
     space = {"a": [1, 2, 3, 4], "b": {"low": 1, "high": 4}}
     trials = sweeps.run(objective, space=space, require=["a != b"], budget="12x", max_step=3)
@@ -94,7 +96,7 @@ def timed(sweeps, objective, **settings):
 
 def tidy(trial):
     noise = random.Random(trial.seed).gauss(0, 0.01)
-    return (yield from trial.train([trial.arguments["x"] + noise + 1 / s for s in range(1, 9)]))
+    return (yield from trial.train([trial.params["x"] + noise + 1 / s for s in range(1, 9)]))
 
 
 def test_a_first_trial_that_downloads_for_long_does_not_end_a_budget_of_time_early(sweeps):
@@ -128,7 +130,7 @@ def test_a_slow_trial_that_reports_only_at_its_end_is_stopped_only_when_the_time
     def objective(trial):
         for _ in range({1: 50, 3: 500}.get(trial.number, 2)):
             yield 1
-        return trial.arguments["x"]
+        return trial.params["x"]
 
     trials, seconds = timed(sweeps, objective, budget="100s")
     assert [str(trial.outcome) for trial in trials] == ["complete"] * 3 + ["cancelled"]

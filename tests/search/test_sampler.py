@@ -131,7 +131,9 @@ def test_failures_are_not_ranked_and_results_order_the_complete_trials():
 
 def test_a_lucky_last_value_is_not_rated_highest():
     steady, lucky = [2, 1, 2, 1, 2, 1, 2, 1], [5, 4, 5, 6, 4, 6, 5, 0]
-    trials = [made(n, TrialState.COMPLETE, *v, value=v[-1]) for n, v in enumerate([steady, lucky])]
+    trials = [
+        made(n, TrialState.COMPLETE, *v, value=v[-1], x=n) for n, v in enumerate([steady, lucky])
+    ]
     ratings = rate(observe(trials, minimize=True))
     assert ratings[0] < ratings[1]
 
