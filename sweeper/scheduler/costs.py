@@ -44,6 +44,7 @@ class Costs:
     """Otherwise, the length of one training: from an expression, or that of the first trial."""
     elapsed: float = 0.0
     """The seconds for which the search has run, over all runs."""
+    slots: int = 1
     _shares: list[float] = field(default_factory=list)
 
     @property
@@ -121,7 +122,7 @@ class Costs:
         """A budget in trainings does not count start-up, so a slow one sets how long trials run."""
         # The first attempts import libraries that later ones inherit, and a busy machine slows any.
         start_ups = self.ledger.start_ups
-        if self.unit == "seconds" or len(start_ups) < 3 or start_ups[0] <= FREE_START:
+        if self.unit == "seconds" or not start_ups or start_ups[0] <= FREE_START:
             return 0.0
         start_up = self._start_up_seconds
         return start_up / max(self._seconds_per_step(), 1e-9) / 2 * (start_up > FREE_START)
@@ -225,6 +226,8 @@ class Costs:
     @property
     def _start_up_seconds(self) -> float:
         """What an attempt takes beyond its steps: starting and loading."""
+        if len(self.ledger.start_ups) <= self.slots and self.ledger.timed_steps:
+            return 0.0  # The first attempts may have waited for a download that no other needs.
         steps = _median(self.ledger.first_steps) * self._seconds_per_step()
         return max(_median(self.ledger.start_ups) - steps, 0.0)
 

@@ -55,6 +55,7 @@ class BudgetedSearch(p.Policy):
         """`stored` is what `spending` returned in the last run. A budget in seconds leaves time for
         `runs_after` whole trainings of a confirmation."""
         self.total, self.slots, self.costs = total, slots, costs
+        costs.slots = slots
         self.priorities = Priorities(costs, minimize=minimize)
         self._runs_after = runs_after
         self._limits, self._ledger = limits, costs.ledger
