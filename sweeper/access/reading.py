@@ -6,7 +6,7 @@ import json
 import os
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,7 @@ from sweeper.study import restore_secrets
 from sweeper.study.layout import StudyFolder, shown
 from sweeper.study.manifest import Manifest, Origin, read_manifest, stored_settings
 from sweeper.study.metrics import REPORTED, read_measurements
+from sweeper.study.record import Outcome
 from sweeper.study.study_dirs import folder_at, named_folder, owner_of
 
 if TYPE_CHECKING:
@@ -210,6 +211,14 @@ def take_snapshot(
         for trial in study.get_trials(deepcopy=False)
         if trial.state is not TrialState.WAITING
     )
+    if state != "running":  # Only the next run can end a cancelled trial in the storage.
+        cancelled = manifest.steering.cancelled
+        trials = tuple(
+            replace(trial, outcome=Outcome.CANCELLED)
+            if trial.number in cancelled and not trial.outcome.has_ended
+            else trial
+            for trial in trials
+        )
     return StudySnapshot(
         name=manifest.name,
         folder=folder,

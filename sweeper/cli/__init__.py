@@ -127,9 +127,12 @@ def add(
 
 @app.command()
 def cancel(
-    study: Study, trial: Annotated[int, typer.Argument(metavar="TRIAL", help="Its number.")]
+    study: Study,
+    trial: Annotated[
+        str, typer.Argument(metavar="TRIAL", help="Its number, or a waiting trial's name.")
+    ],
 ) -> None:
-    """End one trial."""
+    """End one trial, or withdraw an added one that is waiting."""
     from sweeper.cli import inspect_commands
 
     inspect_commands.steer(study, kind="cancel", trial=trial)

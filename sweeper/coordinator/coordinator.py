@@ -252,7 +252,7 @@ class Coordinator:
         search = self.tasks.stores.get(SEARCH)
         if not search and command.kind != "set":
             return False
-        if (number := command.trial) is not None and command.kind == "cancel":
+        if isinstance(number := command.trial, int) and command.kind == "cancel":
             if (id := TrialId(SEARCH, number)) not in self.scheduler.trials:
                 if checked.is_repeat:
                     return True

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -29,7 +28,8 @@ from sweeper.running.program import Program
 from sweeper.running.search import make_search, prepare_sampler
 from sweeper.scheduler.specs import SEARCH
 from sweeper.storage.best_trial import set_best_trial
-from sweeper.study.layout import StudyFolder, shown
+from sweeper.study.layout import StudyFolder
+from sweeper.study.study_dirs import how_to_go_on
 from sweeper.views import events
 from sweeper.views.exports import ExportsView
 from sweeper.views.progress import progress_view
@@ -177,9 +177,7 @@ def _first_notices(
 
 
 def _how_to_resume(run: Run) -> str:
-    if run.program.in_python:
-        return "run the same script again"
-    return f"run: sweep resume {shlex.quote(shown(run.opened.folder.path))}"
+    return how_to_go_on(run.opened.folder, run.opened.manifest)
 
 
 def _why_failed(program: Program, study: StudySnapshot, gave_up: str | None) -> str:

@@ -75,6 +75,11 @@ class StudyFolder:
         return self.scratch / "owner"
 
     @property
+    def heartbeat(self) -> Path:
+        """The sweep touches this file for as long as it takes commands."""
+        return self.scratch / "heartbeat"
+
+    @property
     def commands(self) -> Path:
         """Where commands to the running sweep are left, and answered."""
         return self.scratch / "commands"

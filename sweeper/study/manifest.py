@@ -105,6 +105,8 @@ class Steering(Frozen):
     added: dict[str, dict[str, Any]] = {}
     """The parameters of each added trial, by the id of its command."""
     cancelled: tuple[int, ...] = ()
+    for_next_run: tuple[str, ...] = ()
+    """The ids of the commands that came too late for the last run."""
 
 
 class Manifest(Frozen):
