@@ -15,35 +15,51 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from optuna.trial import FrozenTrial
 from pydantic import ValidationError
 
 from sweeper.access.opening import OpenStudy
-from sweeper.access.reading import is_running, stored_study
+from sweeper.access.reading import is_running, read_study
 from sweeper.config.settings import Trait, keys_that
 from sweeper.errors import ConfigError, StorageError, SweeperError
 from sweeper.study.layout import StudyFolder, shown, write_atomically
 from sweeper.study.manifest import Manifest, read_manifest
-from sweeper.study.steering import Checked, SteeringCommand, check_command
-from sweeper.study.study_dirs import FolderLock, InUse, owner_of
+from sweeper.study.steering import Checked, SteeringCommand, check_command, forget_done
+from sweeper.study.study_dirs import (
+    FolderLock,
+    InUse,
+    how_to_go_on,
+    is_found_again,
+    owner_of,
+    suspension_of,
+)
+from sweeper.views.overview import forget_listing
 
 PATIENCE = 60.0
 """How long the sender waits for a sweep that has the folder, but takes no commands."""
 _INTERVAL = 0.2
-_NEXT_RUN = "The sweep is not running, so this applies to its next run."
+_PATIENCE_IF_SUSPENDED = 1.0
+"""Even a sweep that looks suspended is asked, since the clocks of two machines may disagree."""
+_ENDED = {
+    "interrupted": "was interrupted",
+    "stopped": "is stopped",
+    "failed": "has failed",
+    "finished": "has finished",
+}
 
 
 def send(folder: StudyFolder, command: SteeringCommand) -> list[str]:
     """Returns what to tell the user once the command is stored. Raises if it was not."""
-    where, deadline = shown(folder.path), time.monotonic() + PATIENCE
+    where, began = shown(folder.path), time.monotonic()
     if folder.is_confirmation:
         study = shown(folder.path.parent)
         raise ConfigError(f"{where} is a confirmation, which needs all its runs; steer {study}")
     try:
-        while time.monotonic() < deadline:
+        while _may_wait(folder, began):
             # These are missing, or taken, for a moment when a sweep begins or ends.
             with suppress(FileNotFoundError, InUse):
                 if is_running(folder):
-                    return _ask(folder, command, deadline)
+                    return _ask(folder, command, began)
                 return _store_for_next_run(folder, command)
             time.sleep(0.05)
     except PermissionError:
@@ -51,9 +67,53 @@ def send(folder: StudyFolder, command: SteeringCommand) -> list[str]:
     except OSError as error:
         raise StorageError(f"cannot write to {where}: {error.strerror}") from None
     raise SweeperError(
-        f"{owner_of(folder) or 'the sweep'} did not answer within {PATIENCE:g} s, as if it were"
-        f" suspended; see `sweep status {where}`, and try again"
+        suspension_of(folder)
+        or f"{owner_of(folder) or 'the sweep'} did not answer within {PATIENCE:g} s; see"
+        f" `sweep status {where}`, and try again"
     )
+
+
+def preview(folder: StudyFolder, command: SteeringCommand, trials: list[FrozenTrial]) -> list[str]:
+    """How the command would be read now. Nothing is stored. Raises if it would be refused."""
+    if not (manifest := read_manifest(folder)):
+        raise ConfigError(f"{shown(folder.path)} has no study any more")
+    if not is_running(folder):
+        _refuse_if_never_run(folder, manifest, command)
+    return list(check_command(command, manifest, trials, manifest.working_directory(folder)).said)
+
+
+def outlook(folder: StudyFolder, manifest: Manifest) -> dict[str, str]:
+    """For `add`, `set` and `stop`, what they do to the study in the state that it is in."""
+    if suspension := suspension_of(folder):
+        return dict.fromkeys(("add", "set"), suspension) | {"stop": "It stops once it goes on."}
+    if not is_running(folder):
+        state = "was interrupted" if manifest.state == "running" else _ENDED[manifest.state]
+        later = _next_run(f"The sweep {state}", folder, manifest)
+        return {"add": later, "set": later, "stop": f"The sweep {state} already."}
+    if folder.stop_request.exists():
+        later = _next_run("The sweep is stopping", folder, manifest)
+        return {"add": later, "set": later, "stop": "The sweep is stopping already."}
+    stop = f"Running trials finish, and no more start. To go on, {how_to_go_on(folder, manifest)}"
+    unless = ", unless `timeout` has passed" if manifest.settings.get("timeout") else ""
+    slot = f"It takes the next free slot{unless}."
+    if not is_running(folder.confirmation):
+        return {
+            "add": slot,
+            "set": "Running trials finish as they began. A change also holds for later runs.",
+            "stop": stop,
+        }
+    limits = "`n_jobs`, `retries` and the limits on a trial hold for the confirmation's next runs."
+    unfinished = "The confirmation has no verdict until it goes on."
+    if manifest.state != "running":
+        later = _next_run("Only the confirmation is running", folder, manifest)
+        stop = "Its running trials finish, and no more start."
+        return {"add": later, "set": f"{limits} {later}", "stop": f"{unfinished} {stop}"}
+    confirming, anew = "The finalists are being confirmed.", "A new finalist is confirmed too."
+    return {
+        "add": f"{confirming} {slot} {anew}",
+        "set": f"{confirming} {limits} A higher `n_trials` or `budget` lets the search go on.",
+        "stop": f"{unfinished} {stop}",
+    }
 
 
 def ask_to_stop(folder: StudyFolder) -> str:
@@ -62,7 +122,8 @@ def ask_to_stop(folder: StudyFolder) -> str:
     try:
         if is_running(folder):
             folder.stop_request.touch()
-            return f"{where}: running trials will finish, and no more will start"
+            when = "once the suspended sweep goes on, " if suspension_of(folder) else ""
+            return f"{where}: {when}running trials will finish, and no more will start"
     except FileNotFoundError:
         pass  # It has just ended.
     except OSError as error:
@@ -70,13 +131,18 @@ def ask_to_stop(folder: StudyFolder) -> str:
     return f"{where} is not running"
 
 
-def _ask(folder: StudyFolder, command: SteeringCommand, deadline: float) -> list[str]:
+def _may_wait(folder: StudyFolder, began: float) -> bool:
+    waited = time.monotonic() - began
+    return waited < _PATIENCE_IF_SUSPENDED or (waited < PATIENCE and not suspension_of(folder))
+
+
+def _ask(folder: StudyFolder, command: SteeringCommand, began: float) -> list[str]:
     request, answer = (folder.commands / f"{command.id}.{end}" for end in ("command", "answer"))
     write_atomically(request, command.model_dump_json().encode())
     try:
         # Listing a folder makes NFS look again, whereas a name that was missing stays so for long.
         while answer.name not in os.listdir(folder.commands):
-            if time.monotonic() > deadline or not is_running(folder):
+            if not (_may_wait(folder, began) and is_running(folder)):
                 raise FileNotFoundError
             time.sleep(0.02)
         told = json.loads(answer.read_bytes())
@@ -94,28 +160,46 @@ def _store_for_next_run(folder: StudyFolder, command: SteeringCommand) -> list[s
     # A large study takes seconds to read, and a start would not wait so long for the lock.
     found = read_manifest(folder)
     is_readable = not found or found.storage.kind not in ("memory", "other")
-    study = stored_study(folder) if is_readable else None
+    study = read_study(folder.path) if is_readable else None
     lock = FolderLock(folder, announce=False)
     try:
         manifest = read_manifest(folder)
         if not manifest or not found or (manifest.owner, manifest.run) != (found.owner, found.run):
             raise InUse
-        trials = study.get_trials(deepcopy=False) if study else None
+        _refuse_if_never_run(folder, manifest, command)
+        trials = study.study.get_trials(deepcopy=False) if study else None
         checked = check_command(command, manifest, trials, manifest.working_directory(folder))
-        checked.manifest.write(folder)
+        is_pending = _is_pending(command, checked)
+        _noting(checked.manifest, {command.id} if is_pending else set()).write(folder)
+        if study and command.kind == "cancel":
+            forget_listing(study)
     finally:
         lock.release()
-    return [*checked.said, _NEXT_RUN, *_how_to_find_again(manifest, folder)]
+    return [*checked.said, *([outlook(folder, manifest)[command.kind]] if is_pending else [])]
 
 
-def _how_to_find_again(manifest: Manifest, folder: StudyFolder) -> list[str]:
-    """A script goes on with a study that has no name only if that study was cut short."""
-    if not (manifest.unnamed and manifest.origin.in_python):
-        return []
-    return [
-        "The study has no name, so once it has ended its script starts a new one. To go on with"
-        f" this one, give `Sweeper` the keyword dir={shown(folder.path)!r}."
-    ]
+def _refuse_if_never_run(folder: StudyFolder, manifest: Manifest, command: SteeringCommand) -> None:
+    if command.kind != "cancel" and not is_found_again(manifest):
+        where = shown(folder.path)
+        raise ConfigError(
+            f"{where} has no name, so its code would start a new study and never see this; run it"
+            f" with the keyword dir={where!r}, and it can be steered from then on"
+        )
+
+
+def _is_pending(command: SteeringCommand, checked: Checked) -> bool:
+    """Whether a command that no run has taken leaves something for the next one to do."""
+    return command.kind != "cancel" and not checked.is_repeat
+
+
+def _noting(manifest: Manifest, ids: set[str]) -> Manifest:
+    """Notes commands for the next run, so that a script goes on even with an unnamed study."""
+    noted = tuple(sorted({*manifest.steering.for_next_run, *ids}))
+    return manifest.but(steering=manifest.steering.but(for_next_run=noted))
+
+
+def _next_run(why: str, folder: StudyFolder, manifest: Manifest) -> str:
+    return f"{why}, so this applies to the next run. For that, {how_to_go_on(folder, manifest)}"
 
 
 class ControlChannel:
@@ -123,6 +207,7 @@ class ControlChannel:
 
     def __init__(self, opened: OpenStudy) -> None:
         self._opened = opened
+        self._added: set[str] = set()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="sweeper-control", daemon=True)
 
@@ -138,6 +223,16 @@ class ControlChannel:
         self._stopping.set()
         if self._thread.is_alive():
             self._thread.join()
+            with suppress(OSError, SweeperError):
+                self._opened.folder.check_not_lost()
+                self._opened.folder.heartbeat.unlink(missing_ok=True)
+        if self._added:  # A `timeout` may have kept one of them from beginning.
+            opened = self._opened
+            with suppress(OSError, SweeperError):
+                left = forget_done(opened.manifest, opened.study.get_trials(deepcopy=False))
+                opened.store_manifest(
+                    _noting(opened.manifest, self._added & {*left.steering.added})
+                )
 
     def _serve(self) -> None:
         while not self._stopping.wait(_INTERVAL):
@@ -145,6 +240,7 @@ class ControlChannel:
                 self._opened.folder.check_not_lost()
                 for request in self._opened.folder.commands.glob("*.command"):
                     self._take(request)
+                self._opened.folder.heartbeat.touch()
 
     def _take(self, request: Path) -> None:
         # Whoever may write to the study's folder could have put another in place of ours.
@@ -173,9 +269,14 @@ class ControlChannel:
         except ConfigError:
             opened.store_manifest(before)
             raise
-        if not is_applied:
-            ending = "The search is ending, so this applies to its next run."
-            return [*checked.said, ending, *_how_to_find_again(before, opened.folder)]
+        self._added |= {command.id} & checked.manifest.steering.added.keys()
+        # Under `sweep confirm` a setting takes effect, but the search has yet to see it.
+        is_searching = before.state == "running"
+        if _is_pending(command, checked) and not (is_applied and is_searching):
+            opened.store_manifest(_noting(checked.manifest, {command.id}))
+            if is_searching:
+                return [*checked.said, _next_run("The search is ending", opened.folder, before)]
+            return [*checked.said, outlook(opened.folder, before)[command.kind]]
         if checked.settings.keys() & keys_that(Trait.LIMITS_ATTEMPTS):
             return [*checked.said, "Attempts that are already running keep their limits."]
         return list(checked.said)

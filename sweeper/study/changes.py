@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from optuna.distributions import (
@@ -29,10 +29,12 @@ def changed_dimensions(
     drawn: Iterable[Mapping[str, BaseDistribution]],
     space: Mapping[str, Dimension],
     holds_choices: bool,
+    spell: Callable[[str, Any], str] = lambda _, value: json.dumps(value),
 ) -> Iterator[str]:
     wanted = {name: dimension.distribution for name, dimension in space.items()}
     for name, first in _conflicts(drawn, wanted, holds_choices):
-        yield _change(f"space.{name}", _spelled(first), plain(space[name]))
+        key = f"space.{name}"
+        yield f"{key}: was {spell(key, _spelled(first))}, is now {spell(key, plain(space[name]))}"
 
 
 def changed_distributions(

@@ -6,26 +6,26 @@ of study.json, from which each later run takes it up. See docs/steering.md.
 
 from __future__ import annotations
 
-import json
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.distributions import BaseDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial
 from pydantic import BaseModel, Field
 
 from sweeper.config import readers
 from sweeper.config.loading import override, parse_assignments, settings_from
 from sweeper.config.readers import Invalid, closest, printable, spelled
-from sweeper.config.settings import KEYS, Settings, Trait, keys_that, plain
+from sweeper.config.settings import KEYS, Settings, Trait, keys_that
 from sweeper.config.space import read_dimension, read_params
 from sweeper.errors import ConfigError
 from sweeper.study import changes
 from sweeper.study.manifest import FORMAT, ChangedSetting, Manifest
 from sweeper.study.record import is_doubted, record_of
+from sweeper.study.wording import form_fields, in_words, params_in_words
 
 SETTABLE = keys_that(Trait.STEERABLE)
 """The settings that `sweep set` changes, beside the parameters in `space`."""
@@ -35,7 +35,10 @@ class SteeringCommand(BaseModel):
     kind: Literal["add", "cancel", "set"]
     assignments: tuple[str, ...] = ()
     """Each is `NAME=VALUE`: the parameters of `add`, or the settings of `set`."""
-    trial: int | None = None
+    trial: int | str | None = Field(default=None, union_mode="left_to_right")
+    """What `cancel` ends: a trial's number, or the name of an added trial that is waiting."""
+    seen: dict[str, str] = {}
+    """What a form showed for the keys that it sets. It must not undo a change made since."""
     id: str = Field(default_factory=lambda: uuid.uuid4().hex, pattern="^[0-9a-f]{32}$")
     """A command may be sent again if its answer was lost, and then adds no second trial."""
 
@@ -50,7 +53,7 @@ class Checked:
     settings: Mapping[str, Any] = field(default_factory=dict)
     """The fields of `Settings` that change."""
     is_repeat: bool = False
-    """The trial had been cancelled before."""
+    """The command has had its effect before."""
 
 
 def check_command(
@@ -59,6 +62,8 @@ def check_command(
     """`trials` is None if they cannot be read from here. Raises `ConfigError`."""
     manifest = manifest.but(format=FORMAT)
     if command.kind == "cancel":
+        if isinstance(command.trial, str):
+            return _check_withdrawal(command.trial, manifest, trials or ())
         return _check_cancel(command.trial, manifest, trials)
     if not (values := parse_assignments(command.assignments)):
         example = "--param lr=0.01" if command.kind == "add" else "n_jobs=4"
@@ -66,17 +71,60 @@ def check_command(
     if command.kind == "add":
         return _check_add(command.id, values, manifest, trials or (), cwd)
     checked = _check_set(values, manifest, cwd)
+    _refuse_outdated(command.seen, manifest, checked.manifest)
     holds_choices = manifest.storage.kind in changes.HOLD_NEW_CHOICES
     drawn, space = (t.distributions for t in trials or ()), checked.settings.get("space", {})
-    if refused := list(changes.changed_dimensions(drawn, space, holds_choices)):
+    if refused := list(changes.changed_dimensions(drawn, space, holds_choices, in_words)):
         raise ConfigError("\n  ".join(["the stored study cannot hold this:", *refused]))
     warnings = []
-    for params in forget_done(manifest, trials or ()).steering.added.values() if space else ():
+    for name, params in waiting_trials(manifest, trials or ()).items() if space else ():
         try:
             read_params(space, params)
         except Invalid:
-            warnings.append(f"warning: the added trial {_spelled(params)} no longer fits `space`")
+            warnings.append(f"warning: {name} ({params_in_words(params)}) no longer fits `space`")
     return replace(checked, said=(*checked.said, *warnings))
+
+
+def waiting_trials(manifest: Manifest, trials: Sequence[FrozenTrial]) -> dict[str, dict[str, Any]]:
+    """The parameters of the added trials that have not begun, by their names."""
+    added = forget_done(manifest, trials).steering.added
+    return {_name_of(id): params for id, params in added.items()}
+
+
+def _name_of(id: str) -> str:
+    """A trial gets its number only when it begins, so until then it is named by its command."""
+    return f"added-{id[:6]}"
+
+
+def _begun(trials: Sequence[FrozenTrial]) -> dict[str, int]:
+    """The numbers of the added trials, by the id of their command."""
+    records = ((record_of(trial), trial.number) for trial in trials if not is_doubted(trial))
+    return {record.added: number for record, number in records if record and record.added}
+
+
+def _refuse_outdated(seen: Mapping[str, str], before: Manifest, after: Manifest) -> None:
+    old, new = form_fields(before.settings), form_fields(after.settings)
+    if outdated := [key for key in seen if old.get(key) not in (seen[key], new.get(key))]:
+        told = [f"{key} has been changed to {old.get(key) or 'none'} meanwhile" for key in outdated]
+        raise ConfigError(printable(f"{'; '.join(told)}; open the form again"))
+
+
+def _check_withdrawal(name: str, manifest: Manifest, trials: Sequence[FrozenTrial]) -> Checked:
+    for id, number in _begun(trials).items():
+        if _name_of(id) == name:
+            raise ConfigError(f"{name} has begun, as trial {number}; cancel it by that number")
+    steering = manifest.steering
+    if not (id := next((id for id in steering.added if _name_of(id) == name), "")):
+        raise ConfigError(
+            f"{manifest.name} has no trial {printable(name)}; give a number, or the name of a"
+            " waiting trial, as `sweep status` lists them"
+        )
+    said = f"{name} is withdrawn: {params_in_words(steering.added[id])}"
+    steering = steering.but(
+        added={other: params for other, params in steering.added.items() if other != id},
+        for_next_run=tuple(other for other in steering.for_next_run if other != id),
+    )
+    return Checked(manifest.but(steering=steering), (said,))
 
 
 def _check_cancel(
@@ -101,6 +149,10 @@ def _check_cancel(
 def _check_add(
     id: str, params: dict[str, Any], manifest: Manifest, trials: Sequence[FrozenTrial], cwd: Path
 ) -> Checked:
+    if (number := _begun(trials).get(id)) is not None:
+        return Checked(manifest, (f"this trial was added before, and is trial {number}",), {}, True)
+    if id in manifest.steering.added:
+        return Checked(manifest, (f"this trial was added before, as {_name_of(id)}",))
     settings = _settings_in(manifest, {}, cwd)
     suggested = {name: each for trial in trials for name, each in trial.distributions.items()}
     known, said = [*settings.space, *suggested], list[str]()
@@ -117,8 +169,8 @@ def _check_add(
         else:
             said.append(f"warning: no trial has drawn `{name}`; it counts only if one suggests it")
     steering = manifest.steering.but(added={**manifest.steering.added, id: params})
-    values = " ".join(f"{name}={_spelled(value)}" for name, value in params.items())
-    return Checked(manifest.but(steering=steering), (f"a trial is added: {values}", *said))
+    added = f"a trial is added, as {_name_of(id)}: {params_in_words(params)}"
+    return Checked(manifest.but(steering=steering), (added, *said))
 
 
 def _as_suggested(name: str, value: Any, distribution: BaseDistribution, said: list[str]) -> Any:
@@ -127,9 +179,20 @@ def _as_suggested(name: str, value: Any, distribution: BaseDistribution, said: l
         return read_dimension(distribution).read(value)
     except Invalid as invalid:
         problem = f"{name}: {_lines(invalid)}"
-    is_number = type(value) is int or (type(value) is float and "Float" in str(distribution))
-    if isinstance(distribution, CategoricalDistribution) or not is_number:
+    if not isinstance(distribution, FloatDistribution | IntDistribution):
         raise ConfigError(problem)
+    try:
+        value = readers.number(value)
+    except Invalid:
+        raise ConfigError(problem) from None
+    # No wider range would hold these values either.
+    if distribution.log and value <= 0:
+        raise ConfigError(f"{name}: must be above 0, since it is on a log scale (got {value})")
+    if step := distribution.step:
+        steps = (value - distribution.low) / step
+        if abs(steps - round(steps)) >= 1e-8:
+            raise ConfigError(problem)
+    value = round(value) if isinstance(distribution, IntDistribution) else float(value)
     said.append(f"warning: {name}={value} is outside the range that the objective last suggested")
     return value
 
@@ -158,7 +221,7 @@ def _check_set(values: Mapping[str, Any], manifest: Manifest, cwd: Path) -> Chec
         configured = stored[key].configured if key in stored else old
         stored[key] = ChangedSetting(value=new, configured=configured)
         if old != new or key in values:
-            said.append(f"{key}: was {_spelled(old)}, is now {_spelled(new)}")
+            said.append(f"{key}: was {in_words(key, old)}, is now {in_words(key, new)}")
     said += (f"warning: {each}" for each in after.warnings() if each not in before.warnings())
     given = {*manifest.given} - names | (after.given & names)
     steering = manifest.steering.but(settings=stored)
@@ -216,24 +279,25 @@ def take_up_commands(
     flags = [k for k, v in now.origin.overrides.items() if k not in earlier or earlier[k] != v]
     kept, said = {}, []
     for key, change in last.steering.settings.items():
-        stated, was_set = _value_at(now.settings, key), _spelled(change.value)
+        stated = _value_at(now.settings, key)
+        is_stated, was_set = in_words(key, stated), in_words(key, change.value)
         is_flag = any(f"{flag}.".startswith(f"{key}.") for flag in flags)
         if stated == (change.value if is_resumed else change.configured) and not is_flag:
             kept[key] = change
             if stated != change.value:
                 said.append(
                     f"{key} is {was_set}, from `sweep set`; that holds until you change it again,"
-                    f" or edit the config or script, which says {_spelled(stated)}"
+                    f" or edit the config or script, where it is {is_stated}"
                 )
         elif stated != change.value:
-            said.append(f"{key} is now {_spelled(stated)}, in place of {was_set} from `sweep set`")
+            said.append(f"{key} is now {is_stated}, in place of {was_set} from `sweep set`")
     if kept:
         try:
             checked = _check_set({key: change.value for key, change in kept.items()}, now, cwd)
             now, settings = checked.manifest, settings.but(**checked.settings)
         except ConfigError as error:
             kept, said = {}, [f"what `sweep set` changed no longer fits, and is dropped: {error}"]
-    return now.but(steering=last.steering.but(settings=kept)), settings, said
+    return now.but(steering=last.steering.but(settings=kept, for_next_run=())), settings, said
 
 
 def forget_done(manifest: Manifest, trials: Sequence[FrozenTrial]) -> Manifest:
@@ -241,8 +305,7 @@ def forget_done(manifest: Manifest, trials: Sequence[FrozenTrial]) -> Manifest:
     steering = manifest.steering
     unfinished = {trial.number for trial in trials if not trial.state.is_finished()}
     cancelled = tuple(number for number in steering.cancelled if number in unfinished)
-    records = (record_of(trial) for trial in trials if steering.added and not is_doubted(trial))
-    begun = {record.added for record in records if record}
+    begun = _begun(trials) if steering.added else {}
     added = {id: params for id, params in steering.added.items() if id not in begun}
     return manifest.but(steering=steering.but(added=added, cancelled=cancelled))
 
@@ -250,10 +313,6 @@ def forget_done(manifest: Manifest, trials: Sequence[FrozenTrial]) -> Manifest:
 def _value_at(settings: Mapping[str, Any], key: str) -> Any:
     name, _, parameter = key.partition(".")
     return (settings.get(name) or {}).get(parameter) if parameter else settings.get(name)
-
-
-def _spelled(value: Any) -> str:
-    return printable(json.dumps(plain(value), ensure_ascii=False))
 
 
 def _lines(invalid: Invalid) -> str:

@@ -11,6 +11,7 @@ import hashlib
 import json
 import os
 import re
+import shlex
 import shutil
 import socket
 import time
@@ -20,6 +21,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+
+import psutil
 
 from sweeper.config.settings import Settings
 from sweeper.errors import ConfigError
@@ -48,6 +51,9 @@ _opened_unnamed: Counter[Path] = Counter()
 
 _PATIENCE = 2.0
 """How long to wait for a holder of the lock to write down who it is, or to release it."""
+
+_LONGEST_SILENCE = 30.0
+"""A sweep whose heartbeat is older is suspended. This allows for the clocks of two machines."""
 
 _held: set[FolderLock] = set()
 
@@ -97,7 +103,10 @@ def take_named(folder: StudyFolder, *, fresh: bool, warnings: list[str]) -> Plac
 
 
 def take_unnamed(settings: Settings, origin: Origin, *, fresh: bool, resumable: bool) -> Place:
-    """A new folder, unless the last run was this very one and was cut short, or did nothing."""
+    """A new folder, unless a run of this very sweep was cut short, or has been steered since.
+
+    The folder of a run that did nothing is used again.
+    """
     identity = origin.objective or settings.objective or "command"
     if origin.hydra:
         identity = Path(identity.rpartition(":")[0]).name.removesuffix(".py")
@@ -109,31 +118,48 @@ def take_unnamed(settings: Settings, origin: Origin, *, fresh: bool, resumable: 
     _opened_unnamed[first] += 1
 
     first.parent.mkdir(parents=True, exist_ok=True)
-    taken = _numbers_taken(first)
+    taken, is_superseded = _numbers_taken(first), False
     for number in taken:
         folder = _with_number(first, number)
         if not (last := _unnamed_manifest(folder)) or not last.unnamed:
             continue
         parts = filter(None, (last, _unnamed_manifest(folder.confirmation)))
-        interrupted = any(part.state in ("running", "interrupted") for part in parts)
-        is_same = bool(interrupted and fingerprint and last.unnamed == unnamed)
+        is_cut_short = any(part.state in ("running", "interrupted", "stopped") for part in parts)
+        is_due = last.steering.for_next_run or (is_cut_short and not is_superseded)
+        is_same = bool(is_due and fingerprint and last.unnamed == unnamed)
         # To mend a doubt, the script or its settings have been edited.
         is_mended = bool(last.doubt and resumable and number == taken[0])
         is_mended &= last.origin.script == stored_origin(origin, Path(last.cwd)).script
-        if last.empty or ((is_same or is_mended) and not fresh):
+        if (last.empty and not is_superseded) or ((is_same or is_mended) and not fresh):
             with suppress(InUse):
                 lock = FolderLock(folder)
                 if _unnamed_manifest(folder) == last:
                     return Place(lock, unnamed)
                 lock.release()
-        if last.unnamed.position == unnamed.position:
-            break
+        is_superseded |= last.unnamed.position == unnamed.position
     number = max(taken, default=0)
     while True:
         folder = _with_number(first, number := number + 1)
         with suppress(FileExistsError):
             folder.path.mkdir()
             return Place(FolderLock(folder), unnamed)
+
+
+def is_found_again(manifest: Manifest) -> bool:
+    """False for a study that has no name, if no script can know it again."""
+    return not (manifest.origin.in_python and manifest.unnamed and not manifest.unnamed.fingerprint)
+
+
+def how_to_go_on(folder: StudyFolder, manifest: Manifest) -> str:
+    """What starts the study's next run, as the end of a sentence."""
+    where = shown(folder.path)
+    if not manifest.origin.in_python:
+        return f"run: sweep resume {shlex.quote(where)}"
+    if not is_found_again(manifest):
+        return f"run it again with the keyword dir={where!r}, since the study has no name"
+    if manifest.unnamed:
+        return f"run the same script again (if you edit it, give `Sweeper` dir={where!r})"
+    return "run the same script again"
 
 
 def abandon(folder: StudyFolder) -> None:
@@ -292,6 +318,31 @@ def owner_of(folder: StudyFolder) -> str | None:
             return file.read().decode(errors="replace")
     except OSError:
         return None
+
+
+def _is_suspended(folder: StudyFolder) -> bool:
+    """Whether the coordinator has the folder but stands still, as after Ctrl-Z."""
+    if not (owner := owner_of(folder)):
+        return False
+    if here := re.match(rf"process (\d+) on {re.escape(socket.gethostname())},", owner):
+        with suppress(psutil.Error):
+            if psutil.Process(int(here[1])).status() == psutil.STATUS_STOPPED:
+                return True
+    # Opening a file makes NFS ask for its time anew.
+    with suppress(OSError), folder.heartbeat.open("rb") as file:
+        return time.time() - os.fstat(file.fileno()).st_mtime > _LONGEST_SILENCE
+    return False
+
+
+def suspension_of(folder: StudyFolder) -> str | None:
+    """For a suspended sweep, a sentence that says so, and what to do."""
+    if not _is_suspended(folder):
+        return None
+    process = (owner_of(folder) or "its process").partition(",")[0]
+    return (
+        f"The sweep is suspended, and takes no command until {process} goes on, as with `fg` or"
+        " `kill -CONT`."
+    )
 
 
 def _let_go_in_child() -> None:

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 import time
 from contextlib import closing, suppress
 from typing import Any
 
+from rich.text import Text
+
 from sweeper.access.reading import StudyReader, is_running, read_study
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.answer import Answer
 from sweeper.analysis.results import jsonable, result_json
+from sweeper.formatting import printable
 from sweeper.study.layout import StudyFolder, shown
+from sweeper.study.manifest import read_manifest
 from sweeper.study.metrics import read_measurements
 from sweeper.study.record import CONFIRMS, Outcome
+from sweeper.study.steering import waiting_trials
+from sweeper.study.study_dirs import suspension_of
+from sweeper.study.wording import params_in_words
 from sweeper.views.console import Screen, TerminalScreen, is_terminal, size_of, write_lines
 from sweeper.views.event_lines import rung_of, sweep_began, trial_ended, where_to_look
 from sweeper.views.live_display import DisplayState, draw
@@ -28,6 +36,8 @@ def status_json(study: StudySnapshot) -> dict[str, Any]:
     return {
         "name": study.name,
         "state": study.state,
+        **({"suspended": True} if suspension_of(study.folder) else {}),
+        **({"waiting": jsonable(waiting)} if (waiting := waiting_json(study)) else {}),
         **({"doubt": study.doubt} if study.doubt else {}),
         "n_trials": study.n_trials,
         "spent": study.spent,
@@ -72,21 +82,38 @@ def pending_jobs(study: StudySnapshot) -> list[str]:
     return []
 
 
+def waiting_json(study: StudySnapshot) -> list[dict[str, Any]]:
+    """The added trials that have not begun."""
+    manifest = read_manifest(study.folder)
+    waiting = waiting_trials(manifest, study.study.get_trials(deepcopy=False)) if manifest else {}
+    return [{"name": name, "params": params} for name, params in waiting.items()]
+
+
 def print_status(study: StudySnapshot) -> None:
-    if is_running(study.folder.confirmation):
-        study = read_study(study.folder.confirmation.path)
-    if study.state != "running":
-        print_summary(study)
-        return
-    state, width = _display_state(study), size_of(sys.stdout).columns
-    write_lines(draw(state, time.time(), width, height=sys.maxsize), sys.stdout)
+    is_confirming = is_running(study.folder.confirmation)
+    current = read_study(study.folder.confirmation.path) if is_confirming else study
+    if current.state == "running":
+        state, width = _display_state(current), size_of(sys.stdout).columns
+        write_lines(draw(state, time.time(), width, height=sys.maxsize), sys.stdout)
+    else:
+        print_summary(current)
+    lines = _suspension(study.folder)
+    if waiting := waiting_json(study):
+        withdraw = printable(f"sweep cancel {shlex.quote(shown(study.folder.path))} NAME")
+        lines += [Text(), Text.assemble(("Waiting", "bold"), f" (to withdraw one: {withdraw})")]
+        lines += [Text(f"  {each['name']}  {params_in_words(each['params'])}") for each in waiting]
+    write_lines(lines, sys.stdout)
+
+
+def _suspension(folder: StudyFolder) -> list[Text]:
+    return [Text(printable(told), "yellow")] if (told := suspension_of(folder)) else []
 
 
 def watch_study(folder: StudyFolder) -> StudySnapshot:
     """Shows the search and its confirmation while they run. Returns the study as it then is."""
     search, confirmation = StudyReader(folder), StudyReader(folder.confirmation)
     screen = TerminalScreen() if is_terminal(sys.stderr) else Screen()
-    reader, known = None, set[int]()
+    reader, known, suspension = None, set[int](), list[Text]()
     with closing(screen):
         while (goes_on := is_running(folder)) or reader:
             began, earlier = time.monotonic(), reader
@@ -102,6 +129,8 @@ def watch_study(folder: StudyFolder) -> StudySnapshot:
                     line = trial_ended(trial, leads=trial.number in answer)
                     screen.tell([line, *where_to_look(trial, study)])
             known = {trial.number for trial in ended}
+            if (now := _suspension(folder)) != suspension:
+                screen.tell((suspension := now) or [Text("The sweep is no longer suspended.")])
             if not goes_on:
                 break
             if room := screen.room():
