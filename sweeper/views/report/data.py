@@ -78,8 +78,10 @@ def results_data(study: StudySnapshot) -> dict[str, Any]:
         for name, distribution in trial.distributions.items()
         if getattr(distribution, "log", False)
     }
+    answer = Answer(study)
     return {
-        "leaders": [trial.number for trial in Answer(study).front],
+        "leaders": [trial.number for trial in answer.front],
+        "advice": list(advice_of(study, answer)),
         "logScale": sorted(on_log_scale),
         "failures": [_failure(group) for group in groups[:MOST_CAUSES]],
         "rarerCauses": len(groups[MOST_CAUSES:]),
@@ -107,7 +109,6 @@ def answer_data(study: StudySnapshot) -> dict[str, Any] | None:
         "isSingleRun": best.seeds is None,
         "seeds": best.seeds,
         "verdict": answer.verdict and answer.verdict.result.comparison.verdict,
-        "advice": list(advice_of(study, answer)),
     }
 
 
