@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
-import re
 import secrets
 import shlex
 import threading
@@ -13,23 +11,24 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from sweeper.access.reading import StudyReader, is_running
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.analysis.results import jsonable, leaders_of
-from sweeper.config.loading import parse_assignments
+from sweeper.analysis.results import leaders_of
 from sweeper.config.readers import Invalid, show_size
 from sweeper.config.space import read_dimension
+from sweeper.coordinator.control import outlook
 from sweeper.errors import ConfigError
 from sweeper.formatting import printable
 from sweeper.study.layout import StudyFolder, shown
 from sweeper.study.manifest import Manifest, read_manifest
 from sweeper.study.metrics import read_measurements
 from sweeper.study.record import Outcome
-from sweeper.study.steering import SETTABLE
+from sweeper.study.steering import waiting_trials
+from sweeper.study.study_dirs import suspension_of
+from sweeper.study.wording import as_typed, choices_of, form_fields, params_in_words
 from sweeper.views.event_lines import rung_of
 from sweeper.views.progress import LogTail
 from sweeper.views.report import data
@@ -39,7 +38,6 @@ LOG_BYTES = 2**17
 """How much of the end of a log is shown."""
 _ATTEMPT_BYTES = 2**23
 """A larger file of metrics is not searched for the steps of each attempt."""
-_UNITS = ((3600, "h"), (60, "m"), (1, "s"))
 _LARGE = 1000
 """A study with more trials opens without its costly parts, which follow with the next update."""
 _REST = 4
@@ -68,7 +66,7 @@ class Feed:
         self._name, self._count = secrets.token_hex(4), 0
         self._parts: dict[_Key, tuple[int, Any]] = {}
         self._trials: dict[int, TrialSnapshot] = {}
-        self._stale = {self._curves, self._importances, self._logged}
+        self._stale = {self._results, self._curves, self._importances, self._logged}
         self._confirmation: tuple[int, ...] | None = None
         self._manifest: Manifest | None = None
         self._due: dict[object, float] = {}
@@ -115,7 +113,7 @@ class Feed:
         return {
             "facts": {name: data.cell(value) for name, value in facts.items() if value is not None},
             "traceback": printable((record.traceback or "")[-data.LONGEST_TRACEBACK :]) or None,
-            "typedParams": {name: _as_typed(value) for name, value in trial.params.items()},
+            "typedParams": {name: as_typed(value) for name, value in trial.params.items()},
             "attempts": attempts,
             "curves": trial_curves(trial, reported),
             "log": self._log(folder.log, number) if folder and with_log else None,
@@ -151,20 +149,21 @@ class Feed:
         runs = self.folder.confirmation
         parts["isConfirming"] = is_running(runs)
         parts["isStopping"] = self.folder.stop_request.exists() and is_running(self.folder)
-        if changed or self._count == 1:
-            parts |= data.results_data(study)
+        parts["suspension"] = suspension_of(self.folder)
         manifest = read_manifest(self.folder)
+        parts["outlook"] = manifest and outlook(self.folder, manifest)
         if manifest and (changed or manifest != self._manifest):
             self._manifest, parts["controls"] = manifest, _controls(study, manifest)
+            self._stale.add(self._results)
         self._put(((name, None), value) for name, value in parts.items())
 
         if any(trial.outcome is not Outcome.RUNNING for trial in changed):
             self._stale |= {self._curves, self._importances, self._logged, self._confirmed}
         if (confirmation := file_times(runs)) != self._confirmation:
             self._confirmation = confirmation
-            self._stale.add(self._confirmed)
+            self._stale |= {self._results, self._confirmed}
         self._stale.add(self._running)
-        self._run([self._running, self._curves, self._confirmed], study)
+        self._run([self._results, self._running, self._curves, self._confirmed], study)
         if self._count > 1 or len(study.trials) <= _LARGE:
             self._run([self._logged, self._importances], study)
 
@@ -180,6 +179,10 @@ class Feed:
         for key, value in parts:
             if key not in self._parts or self._parts[key][1] != value:
                 self._parts[key] = self._count, value
+
+    def _results(self, study: StudySnapshot) -> _Parts:
+        parts = data.results_data(study) | {"answer": data.answer_data(study)}
+        return (((name, None), value) for name, value in parts.items())
 
     def _running(self, study: StudySnapshot) -> _Parts:
         running = [trial for trial in study.trials if trial.outcome is Outcome.RUNNING]
@@ -207,7 +210,7 @@ def _controls(study: StudySnapshot, manifest: Manifest) -> dict[str, Any] | None
     """What the page's forms start from. Each value is text, as typed for `sweep set`."""
     if study.folder.is_confirmation:
         return None
-    declared = study.settings.get("space") or {}
+    declared = manifest.settings.get("space") or {}
     params = [{"name": name, "isDeclared": True, **_form(each)} for name, each in declared.items()]
     trials = study.study.get_trials(deepcopy=False)
     suggested = {name: each for trial in trials for name, each in trial.distributions.items()}
@@ -215,45 +218,20 @@ def _controls(study: StudySnapshot, manifest: Manifest) -> dict[str, Any] | None
         with suppress(Invalid):
             if name not in declared:
                 params.append({"name": name, **_form(read_dimension(suggested[name]).to_plain())})
-    settings = {key: study.settings.get(key) for key in SETTABLE}
-    begun = {trial.record.added for trial in study.trials}
+    waiting = waiting_trials(manifest, trials)
     return {
-        "settings": {key: _typed_setting(key, value) for key, value in settings.items()},
+        "fields": form_fields(manifest.settings),
         "params": params,
-        "waiting": len(manifest.steering.added.keys() - begun),
+        "waiting": [[name, params_in_words(each)] for name, each in waiting.items()],
         "cancelled": manifest.steering.cancelled,
     }
 
 
 def _form(dimension: Any) -> dict[str, Any]:
-    """The fields for a parameter, from how a config spells it."""
-    choices = dimension.get("choices") if isinstance(dimension, dict) else dimension
-    if isinstance(choices, list):
-        return {"choices": [_as_typed(choice) for choice in choices]}
-    if dimension.keys() >= {"low", "high"}:
-        return {end: _as_typed(dimension[end]) for end in ("low", "high")}
-    return {"whole": _as_typed(dimension)}
-
-
-def _typed_setting(key: str, value: Any) -> str:
-    if value is None:
-        return ""
-    if key == "trial_memory":
-        return f"{value // 2**20}MiB" if value % 2**20 == 0 else f"{Decimal(value) / 10**6}MB"
-    if key == "budget" and value.endswith("s"):
-        value = float(value[:-1])
-    elif not key.endswith(("timeout", "period")):
-        return _as_typed(value)
-    size, unit = next(each for each in _UNITS if each[0] == 1 or value % each[0] == 0)
-    return f"{value / size:.12g}{unit}"
-
-
-def _as_typed(value: Any) -> str:
-    """Text that reads back as the value, alone or in a list. A plain word needs no quotes."""
-    is_word = isinstance(value, str) and re.fullmatch(r"\w[\w./-]*", value)
-    if is_word and parse_assignments([f"x={value}"])["x"] == value:
-        return str(value)
-    return json.dumps(jsonable(value), ensure_ascii=False)
+    """What a parameter can be, from how a config spells it."""
+    if (choices := choices_of(dimension)) is not None:
+        return {"choices": [as_typed(choice) for choice in choices]}
+    return {end: as_typed(dimension[end]) for end in ("low", "high") if end in dimension}
 
 
 def _attempts(trial: TrialSnapshot) -> list[dict[str, Any]]:

@@ -2,15 +2,17 @@
 "use strict";
 
 // The token leaves the address, so that a bookmark or a screenshot does not give it away.
+// Behind a proxy, several servers may share an origin, each under its own path.
+const TOKEN_KEY = `token ${location.pathname}`;
 const givenToken = new URLSearchParams(location.search).get("token");
 if (givenToken) {
-  localStorage.setItem("token", givenToken);
+  localStorage.setItem(TOKEN_KEY, givenToken);
   history.replaceState(null, "", location.pathname + location.hash);
 }
 
 // Asks the server. With a `body`, it is a command. An error's message is for the reader.
 async function ask(path, query = {}, body = null) {
-  const headers = { Authorization: `Bearer ${localStorage.getItem("token")}` };
+  const headers = { "X-Sweeper-Token": localStorage.getItem(TOKEN_KEY) };
   const options = body ? { method: "POST", body: JSON.stringify(body) } : {};
   let response, text;
   try {
@@ -22,9 +24,17 @@ async function ask(path, query = {}, body = null) {
     });
     text = await response.text();
   } catch {
+    response = null;
+  }
+  // This server gives its refusals as plain text. Anything else comes from a proxy before it.
+  const type = response?.headers.get("Content-Type") ?? "";
+  const expected = response?.ok ? "application/json" : "text/plain";
+  if (!type.startsWith(expected) || response.status > 500) {
     throw new Error(
-      "The server is gone, so this page is out of date. Sweeps do not depend on it. " +
-        "Check the ssh tunnel, or run “sweep ui” again and open the address that it prints.",
+      path === "command"
+        ? "No answer came. It is safe to send this again: it will not be done twice."
+        : "The server is gone, so this page is out of date. Sweeps do not depend on it. " +
+            "Check the ssh tunnel, or run “sweep ui” again and open the address that it prints.",
     );
   }
   if (!response.ok) throw new Error(text);
@@ -75,10 +85,13 @@ class ListView {
     const status = `${counted(studies.length)} in ${folder}, ${counted(running.length)} running`;
     const overlay = studies.length > 1 && overlayButton(this.#chosen, address(...this.#chosen));
     showHeader(this.#header, [], "Studies", status, overlay);
+    const basisOf = ({ seeds, defaults }) =>
+      (seeds ? `mean of ${plural(seeds, "seed")}` : "single run") +
+      (defaults ? ", your defaults" : "");
     const row = ({ key, state, spent, best, problem }) => {
       const params = Object.entries(best?.params ?? {});
-      const text =
-        problem ?? params.map(([name, value]) => `${name}=${shown(value, 3)}`).join("  ");
+      const pair = ([name, value]) => `${name}=${shown(value ?? "None", 3)}`;
+      const text = problem ?? params.map(pair).join("  ");
       const link =
         best && element("a", { href: `${address(key)}&trial=${best.number}` }, best.number);
       return element(
@@ -93,11 +106,12 @@ class ListView {
           { class: "number" },
           best?.values.map((value) => shown(value, 6)),
         ),
+        element("td", { class: "empty" }, best && basisOf(best)),
         element("td", { class: "number" }, link),
         element("td", { class: "empty", title: text }, text),
       );
     };
-    const numbers = ["ended", "best", "in trial"].map((name) =>
+    const numbers = ["ended", "best", "", "in trial"].map((name) =>
       element("th", { class: "number" }, name),
     );
     const rows = distinct([...running, ...studies]).map(row);
@@ -112,33 +126,76 @@ class ListView {
   }
 }
 
-// Opens a form that sends one command. `command()` gives the path and the body of the request.
-// The form stays open with the reason if the command is refused.
-function openForm(study, { title, about, fields = [], action, isDangerous, command }) {
-  const problem = element("p", { role: "alert" });
-  const submit = element("button", { class: isDangerous ? "danger" : "primary" }, action);
+const randomId = () =>
+  [...crypto.getRandomValues(new Uint8Array(16))]
+    .map((byte) => byte.toString(16).padStart(2, "0"))
+    .join("");
+
+// Opens a form that sends one command. `about()` says what that does to the study as it is now.
+// `command()` gives the request's body, or null while the fields ask for nothing. A form with
+// fields can be sent only once it shows how the server reads them.
+function openForm(study, { title, about, fields, action, isDangerous, path = "command", command }) {
+  const [explanation, understood] = [sentence(), element("p", { class: "understood" })];
+  const [refusal, failure] = [0, 1].map(() => element("p", { role: "alert" }));
+  const style = isDangerous ? "danger" : "primary";
+  const submit = element("button", { class: style, disabled: Boolean(fields) }, action);
+  let isSending = false;
+
+  // The same values keep their id, by which the sweep knows a command that is sent again.
+  const ids = new Map();
+  const body = () => {
+    const made = command();
+    const text = JSON.stringify(made);
+    if (!ids.has(text)) ids.set(text, randomId());
+    return made && { ...made, id: ids.get(text) };
+  };
+  const preview = async () => {
+    patch(explanation, about());
+    if (!fields || isSending) return;
+    const asked = body();
+    // If the server is gone, the page says so, and what was understood before stays.
+    const read = asked ? await ask("preview", { study: study.key }, asked).catch(() => null) : {};
+    if (!read || asked?.id !== body()?.id || isSending) return;
+    const lines = read.said?.join("\n");
+    patch(understood, lines && [element("b", {}, "Once you send this\n"), lines]);
+    patch(refusal, read.refusal !== failure.textContent && read.refusal);
+    submit.disabled = !read.said;
+  };
+  let typing;
+  const oninput = () => {
+    submit.disabled = true;
+    patch(failure);
+    clearTimeout(typing);
+    typing = setTimeout(preview, 150);
+  };
   const onsubmit = async (event) => {
     event.preventDefault();
-    submit.disabled = true;
+    submit.disabled = isSending = true;
     try {
-      const [path, body] = command();
-      const said = await ask(path, { study: study.key }, body);
+      const said = await ask(path, { study: study.key }, body());
       dialog.close();
       toast(said.join("\n"));
       refresh();
     } catch (error) {
-      patch(problem, error.message);
-      submit.disabled = false;
+      patch(failure, error.message);
+      submit.disabled = isSending = false;
       submit.focus();
     }
   };
   const close = button("Close", () => dialog.close());
-  const form = element("form", { onsubmit }, heading(title), sentence(about), fields, problem);
-  form.append(element("footer", {}, close, submit));
+  const buttons = element("footer", {}, close, submit);
+  const outcome = element("div", { class: "outcome" }, understood, refusal, failure, buttons);
+  const form = element("form", { onsubmit, oninput }, heading(title), explanation, fields, outcome);
   const dialog = element("dialog", { "aria-label": title }, form);
   dialog.onclose = () => dialog.remove();
   document.body.append(dialog);
   dialog.showModal();
+  (async () => {
+    while (dialog.open) {
+      await preview();
+      await new Promise((resume) => setTimeout(resume, 1000));
+    }
+  })();
 }
 
 let toastTimer;
@@ -177,17 +234,16 @@ function addTrial(study, start = {}) {
   });
   openForm(study, {
     title: "Add a trial",
-    about: inputs.length
-      ? "It takes the next free slot. What you leave empty is drawn."
-      : "No parameter is known yet, because no trial has drawn one.",
+    about: () =>
+      inputs.length
+        ? `What you leave empty is drawn. ${study.data.outlook.add}`
+        : "No parameter is known yet, because no trial has drawn one.",
     fields: inputs.map((input) => field(input.name, input)),
     action: "Add",
     command() {
-      const assignments = inputs
-        .filter((input) => input.value)
-        .map((input) => `${input.name}=${input.value}`);
-      if (!assignments.length) throw new Error("Give at least one parameter.");
-      return ["command", { kind: "add", assignments }];
+      const given = inputs.filter((input) => input.value.trim());
+      const assignments = given.map((input) => `${input.name}=${input.value}`);
+      return given.length ? { kind: "add", assignments } : null;
     },
   });
 }
@@ -204,34 +260,30 @@ const SETTING_GROUPS = {
   ],
 };
 
+// Choices are read as in a config, but their brackets may be left out.
+const asChoices = (text) => (/^[[{]/.test(text) ? text : `[${text}]`);
+
 function changeSettings(study) {
-  const { settings, params } = study.data.controls;
+  const { fields, params } = study.data.controls;
   const edits = [];
-  const edit = (key, value, spell = (text) => text || "null") => {
-    const input = textInput(key, value, "none");
-    edits.push(() => input.value !== value && `${key}=${spell(input.value.trim())}`);
+  const edit = (key, spell = (text) => text || "null") => {
+    const input = textInput(key, fields[key], "none");
+    edits.push(() => input.value.trim() !== fields[key] && [key, spell(input.value.trim())]);
     return input;
   };
-  const parameter = ({ name, choices, low, high, whole }) => {
+  const parameter = ({ name, choices }) => {
     const key = `space.${name}`;
-    if (choices)
-      return field(
-        name,
-        edit(key, choices.join(", "), (text) => `[${text}]`),
-      );
-    if (whole) return field(name, edit(key, whole));
-    return field(name, edit(`${key}.low`, low), "to", edit(`${key}.high`, high));
+    if (key in fields) return field(name, choices ? edit(key, asChoices) : edit(key));
+    return field(name, edit(`${key}.low`), "to", edit(`${key}.high`));
   };
   const [size, limits] = Object.entries(SETTING_GROUPS).map(([title, keys]) => [
     title,
-    keys
-      .filter((key) => key !== "budget" || settings.budget)
-      .map((key) => field(key, edit(key, settings[key]))),
+    keys.filter((key) => key !== "budget" || fields.budget).map((key) => field(key, edit(key))),
   ]);
   const space = params.filter((param) => param.isDeclared).map(parameter);
   openForm(study, {
     title: "Change settings",
-    about: "Running trials finish as they began. A change also holds for later runs.",
+    about: () => study.data.outlook.set,
     fields: [
       element("h3", {}, size[0]),
       size[1],
@@ -243,9 +295,10 @@ function changeSettings(study) {
     ],
     action: "Apply",
     command() {
-      const assignments = edits.map((changed) => changed()).filter(Boolean);
-      if (!assignments.length) throw new Error("Nothing is changed.");
-      return ["command", { kind: "set", assignments }];
+      const edited = edits.map((changed) => changed()).filter(Boolean);
+      const assignments = edited.map(([key, text]) => `${key}=${text}`);
+      const seen = Object.fromEntries(edited.map(([key]) => [key, fields[key]]));
+      return edited.length ? { kind: "set", assignments, seen } : null;
     },
   });
 }
@@ -253,32 +306,59 @@ function changeSettings(study) {
 function stopSweep(study) {
   openForm(study, {
     title: `Stop ${study.data.name}?`,
-    about: "Running trials finish, and no more start. It can be resumed later.",
+    about: () => study.data.outlook.stop,
     action: "Stop the sweep",
     isDangerous: true,
-    command: () => ["stop", {}],
+    path: "stop",
+    command: () => ({}),
   });
 }
 
 function cancelTrial(study, { number }) {
   openForm(study, {
     title: `Cancel trial ${number}?`,
-    about: "It ends for good. What it has spent stays spent, and the search does not avoid its parameters.",
+    about: () =>
+      "It ends for good. What it has spent stays spent, and the search does not avoid its parameters.",
     action: "Cancel the trial",
     isDangerous: true,
-    command: () => ["command", { kind: "cancel", trial: number }],
+    command: () => ({ kind: "cancel", trial: number }),
   });
 }
 
+function waitingTrials(study) {
+  const waiting = study.data.controls?.waiting ?? [];
+  const row = ([name, params]) => {
+    const withdraw = () =>
+      openForm(study, {
+        title: `Withdraw ${name}?`,
+        about: () => `The trial with ${params} will not run.`,
+        action: "Withdraw the trial",
+        isDangerous: true,
+        command: () => ({ kind: "cancel", trial: name }),
+      });
+    const attributes = { class: "danger", "aria-label": `Withdraw ${name}` };
+    return element(
+      "tr",
+      { "data-key": name },
+      element("td", {}, name),
+      element("td", { title: params }, params),
+      element("td", { class: "actions" }, button("Withdraw", withdraw, attributes)),
+    );
+  };
+  if (!waiting.length) return null;
+  return [heading("Added and waiting"), table(["name", "parameters", ""], waiting.map(row))];
+}
+
 function studyActions(study) {
-  const { controls, state, isConfirming } = study.data;
+  const { controls, state, isConfirming, isStopping } = study.data;
+  const showWaiting = () => document.getElementById("waiting").scrollIntoView();
   const action = (text, act, style) =>
     button(text, () => act(study), { class: style, "data-key": text });
   return [
-    controls?.waiting > 0 &&
-      element("span", {}, `${plural(controls.waiting, "added trial")} waiting`),
+    controls?.waiting.length > 0 &&
+      action(`${plural(controls.waiting.length, "added trial")} waiting`, showWaiting, "quiet"),
     controls && [action("Add a trial", addTrial), action("Settings", changeSettings)],
-    (state === "running" || isConfirming) && action("Stop", stopSweep, "danger"),
+    (state === "running" || isConfirming) && !isStopping && action("Stop", stopSweep, "danger"),
   ];
 }
 
@@ -310,6 +390,7 @@ Object.assign(site, {
   study: updatedStudy,
   details: trialDetails,
   studyActions,
+  waitingTrials,
   trialActions,
   home: () => new ListView(),
 });

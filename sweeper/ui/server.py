@@ -4,6 +4,9 @@ Other users of the machine can reach a port on loopback, and so can any site tha
 has open. So all data needs the token, which the page keeps in its own origin's storage and sends in
 a header. A bookmark has no token, so a cookie opens the empty page. Browsers send a cookie to every
 port of a host, and therefore the cookie is another secret, which opens nothing else.
+
+A proxy such as JupyterHub's may serve the page under a path of its own, so the page's addresses are
+relative. The token has a header of its own, because a proxy may need `Authorization` for itself.
 """
 
 from __future__ import annotations
@@ -80,6 +83,9 @@ def serve(folder: Path, port: int | None, *, open_browser: bool) -> None:
             f"  ssh -N -L {port}:127.0.0.1:{port} {_login()}",
             file=sys.stderr,
         )
+        if prefix := os.environ.get("JUPYTERHUB_SERVICE_PREFIX"):
+            path = f"{prefix}proxy/{port}/?token={site.token}"
+            print(f"Or open this path on JupyterHub:\n  {printable(path)}", file=sys.stderr)
         if open_browser and "SSH_CONNECTION" not in os.environ:
             # Every user can read a browser's command line, so the token is passed in a file.
             redirect = Path(private, "open.html")
@@ -139,6 +145,7 @@ class Site:
                 Route("/api/studies", self._studies),
                 Route("/api/study", self._study),
                 Route("/api/trial", self._trial),
+                Route("/api/preview", self._preview, methods=["POST"]),
                 Route("/api/command", self._command, methods=["POST"]),
                 Route("/api/stop", self._stop, methods=["POST"]),
             ],
@@ -160,14 +167,17 @@ class Site:
         return response
 
     def _refusal(self, request: Request) -> str | None:
-        host = request.headers.get("host", "")
-        # A site could otherwise point its own name at 127.0.0.1, and then read the answers.
-        if not _OWN_HOST.fullmatch(host):
-            return "This server answers only at 127.0.0.1 and localhost."
-        if request.headers.get("origin", f"http://{host}") != f"http://{host}":
+        headers = request.headers
+        host, origin = headers.get("host", ""), headers.get("origin")
+        # A proxy passes on its own name, which cannot be known here. The token alone then decides.
+        is_proxied = any(name.startswith(("x-forwarded-", "forwarded")) for name in headers)
+        if not (is_proxied or _OWN_HOST.fullmatch(host)):
+            return "This server answers only at 127.0.0.1 and localhost, or to a proxy."
+        is_own = not origin or origin.partition("://")[2] in (host, headers.get("x-forwarded-host"))
+        if not (is_own or headers.get("sec-fetch-site") == "same-origin"):
             return "This server takes no request from another site."
-        bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
-        if _same(bearer, self.token) or _same(request.query_params.get("token", ""), self.token):
+        tokens = headers.get("x-sweeper-token", ""), request.query_params.get("token", "")
+        if any(_same(token, self.token) for token in tokens):
             return None
         name, secret = self._cookie
         is_empty_page = request.scope["path"] in ("/", "/page.js", "/plotly.js")
@@ -184,7 +194,8 @@ class Site:
         page = empty_page("Sweeper", "script-src 'self' 'unsafe-eval'; connect-src 'self'")
         script = f'<script src="page.js" data-plotly="plotly.js?{version("plotly")}"></script>\n'
         response = HTMLResponse(page + script.encode())
-        response.set_cookie(*self._cookie, max_age=365 * 86400, httponly=True, samesite="lax")
+        # With no path, the browser keeps the cookie to that of the page.
+        response.set_cookie(*self._cookie, max_age=365 * 86400, path=None, httponly=True)
         return response
 
     def _script(self, request: Request) -> Response:
@@ -209,11 +220,22 @@ class Site:
             raise HTTPException(404, "A trial is named by its number.")
         return _json(feed.details(int(query["trial"]), with_log="log" in query))
 
+    async def _preview(self, request: Request) -> Response:
+        """A refusal is an answer like any other here, since the user is still typing."""
+        command = await _command_in(request)
+
+        def preview() -> dict[str, object]:
+            feed = self._feed(request)
+            try:
+                trials = feed.read().study.get_trials(deepcopy=False)
+                return {"said": control.preview(feed.folder, command, trials)}
+            except ConfigError as refusal:
+                return {"refusal": printable(str(refusal))}
+
+        return _json(await run_in_threadpool(preview))
+
     async def _command(self, request: Request) -> Response:
-        try:
-            command = SteeringCommand.model_validate_json(await request.body())
-        except ValidationError:
-            raise HTTPException(400, "That is not a command.") from None
+        command = await _command_in(request)
         said = await run_in_threadpool(lambda: control.send(self._feed(request).folder, command))
         return _json(said)
 
@@ -247,6 +269,13 @@ class Site:
         # In a confirmation, one seed's value decides nothing.
         hidden = {"best": None} if folder.is_confirmation else {}
         return {**row.to_json(), "problem": row.problem, **hidden}
+
+
+async def _command_in(request: Request) -> SteeringCommand:
+    try:
+        return SteeringCommand.model_validate_json(await request.body())
+    except ValidationError:
+        raise HTTPException(400, "That is not a command.") from None
 
 
 def _same(given: str, secret: str) -> bool:

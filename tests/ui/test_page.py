@@ -1,6 +1,7 @@
 """The live page in Chromium. One browser, one server and one running sweep serve all the jobs."""
 
 import json
+import signal
 from pathlib import Path
 
 import pytest
@@ -68,16 +69,20 @@ def test_a_user_follows_and_steers_a_running_sweep(project, browser):
         ):
             job(page, project)
         assert page.locator("img").count() == 0
-        # Chromium logs each refusal of the server, and one command above is meant to be refused.
-        assert [error for error in page.errors if "status of 400" not in str(error)] == []
+        assert page.errors == []
         assert all(url.startswith(f"{origin}/") for url in page.requested)
 
+        sweep.send_signal(signal.SIGSTOP)
+        page.wait_for_selector("header .dot:text-is('suspended')")
+        sweep.send_signal(signal.SIGCONT)
         page.click("text=Stop")
         page.click("dialog >> text=Stop the sweep")
         page.wait_for_selector("#toast >> text=no more will start")
         page.wait_for_selector("header >> text=it stops once the running trials end")
+        page.click("text=Add a trial")
+        page.wait_for_selector("dialog >> text=The sweep is stopping, so this applies to the next")
         Path("end").touch()
-        page.wait_for_selector("header >> text=stopped")
+        page.wait_for_selector("dialog >> text=The sweep is stopped, so this applies to the next")
         assert sweep.wait() == 0
 
         server.process.terminate()
@@ -108,13 +113,19 @@ def overlay_two_studies(page, project):
     assert "token" not in page.url
     assert column(page, "study", "studies") == ["demo", "ended", "ended/confirmation"]
     assert column(page, "state", "studies")[:2] == ["running", "finished"]
+    assert "single run" in page.inner_text("#studies tr[data-key=demo]")
+    assert "mean of" in page.inner_text("#studies tr[data-key=ended]")
     page.check("[aria-label='Choose demo']")
     page.check("[aria-label='Choose ended']")
     page.click("text=Overlay 2")
     lines = plotted(page, "progress", "plot.data.map((line) => [line.name, line.y.at(-1)])")
-    best = {name: project.status(f"sweeps/{name}")["best"] for name in ("demo", "ended")}
-    assert dict(lines) == {name: trial["values"][0] for name, trial in best.items()}
-    assert column(page, "demo", "compared")[0] == str(best["demo"]["number"])
+    trials = {name: project.trials(f"sweeps/{name}") for name in ("demo", "ended")}
+    lowest = {name: min(t["values"] for t in trials[name] if t["values"])[0] for name in trials}
+    assert dict(lines) == lowest
+    assert column(page, "demo", "compared")[0] == str(project.status()["best"]["number"])
+    page.select_option("#progress select >> nth=0", "minutes since the first trial")
+    page.reload()
+    plotted(page, "progress", "plot.layout.xaxis.title.text.startsWith('minutes')")
 
 
 def read_a_budget_and_a_confirmation(page, project):
@@ -210,11 +221,13 @@ def cancel_a_trial_by_keyboard(page, project):
 
 
 def change_the_space(page, project):
-    apply_settings(page, {"space.x.low": "5"})
+    page.click("text=Settings")
+    page.fill("dialog [name='space.x.low']", "5")
     page.wait_for_selector("dialog [role=alert] >> text=must not be above `high`")
     page.fill("dialog [name='space.x.high']", "6")
     page.fill("dialog [name='space.kind']", "new")
     page.fill("dialog [name=n_jobs]", "3")
+    page.wait_for_selector("dialog button.primary:enabled")
     page.keyboard.press("Enter")
     page.wait_for_selector("#running tr[data-key='7'] >> text=new")
     assert 5 <= project.trials()[7]["params"]["x"] <= 6

@@ -17,6 +17,7 @@ OBJECTIVE = """
         trial.report(1, 0)
         return trial.suggest_float("x", 0, 1)
 """
+PROXIED = {"Host": "hub.invalid", "X-Forwarded-Prefix": "/user/ada/proxy/8642"}
 
 
 class Server:
@@ -26,10 +27,10 @@ class Server:
         address = urlsplit(self.process.output().splitlines()[0])
         self.port, self.token = address.port, address.query.removeprefix("token=")
 
-    def ask(self, path, body=None, **headers):
-        """The answer, with its `text`. It sends the token unless `Authorization` is given."""
+    def ask(self, path, body=None, token=None, **headers):
+        """The answer, with its `text`. It sends the right token unless another is given."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
-        headers.setdefault("Authorization", f"Bearer {self.token}")
+        headers["X-Sweeper-Token"] = self.token if token is None else token
         connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
         answer = connection.getresponse()
         answer.text = answer.read().decode()
@@ -55,9 +56,12 @@ def test_only_the_holder_of_the_token_gets_anything_and_only_from_the_studies(pr
     for path in ["/", "/page.js", *data]:
         assert server.ask(path).status == 200
         assert server.ask(path, Host="localhost:9", Origin="http://localhost:9").status == 200
+        assert server.ask(path, **PROXIED, Origin="https://hub.invalid").status == 200
         for headers in (
-            {"Authorization": ""},
-            {"Authorization": f"Bearer {token[:-1]}é"},
+            {"token": ""},
+            {"token": f"{token[:-1]}é"},
+            {**PROXIED, "token": ""},
+            {**PROXIED, "Origin": "http://example.invalid"},
             {"Origin": "http://example.invalid"},
             {"Origin": f"http://127.0.0.1:{port + 1}"},
             {"Origin": "null"},
@@ -67,19 +71,20 @@ def test_only_the_holder_of_the_token_gets_anything_and_only_from_the_studies(pr
             assert server.ask(path, **headers).status == 403, (path, headers)
 
     # A cookie also reaches other ports of the host, so it opens the empty page and no data.
-    cookie = server.ask(f"/?token={token}", Authorization="").headers["Set-Cookie"].split(";")[0]
+    cookie = server.ask(f"/?token={token}", token="").headers["Set-Cookie"].split(";")[0]
     assert token not in cookie
-    assert server.ask("/", Authorization="", Cookie=cookie).status == 200
-    assert server.ask("/?token=old", Authorization="", Cookie=cookie).status == 403
-    assert {server.ask(path, Authorization="", Cookie=cookie).status for path in data} == {403}
+    assert server.ask("/", token="", Cookie=cookie).status == 200
+    assert server.ask("/?token=old", token="", Cookie=cookie).status == 403
+    assert {server.ask(path, token="", Cookie=cookie).status for path in data} == {403}
 
     command, before = {"kind": "set", "assignments": ["n_trials=9"]}, project.status()
-    for path in ("/api/command?study=demo", "/api/stop?study=demo"):
-        assert server.ask(path, command, Authorization="", Cookie=cookie).status == 403
+    for path in ("/api/command?study=demo", "/api/preview?study=demo", "/api/stop?study=demo"):
+        assert server.ask(path, command, token="", Cookie=cookie).status == 403
         assert server.ask(path, command, Origin="http://example.invalid").status == 403
         assert server.ask(path).status == 405
     assert server.ask("/api/command?study=../elsewhere", command).status == 404
     assert server.ask("/api/command?study=demo", {"kind": "run"}).status == 400
+    assert "is now 9" in server.ask("/api/preview?study=demo", command).text
     assert project.status() == before and project.status("elsewhere")["n_trials"] == 2
     assert server.ask("/api/command?study=demo", command).status == 200
     assert project.status()["n_trials"] == 9

@@ -11,8 +11,13 @@ const OVERLAY_COLOURS = "#3b82f6 #f97316 #10b981 #d946ef #eab308 #06b6d4 #e5484d
 const numberOf = (trial) => trial.number;
 const scoreIn = (objective) => (trial) => objective.of(trial) ?? trial.report;
 const importanceOf = (study, objective) => new Map(study.data.importances?.[objective.index]);
-const leadingName = (study) => (study.objectives.length > 1 ? "Pareto front" : "best");
 const overlayColour = (index) => OVERLAY_COLOURS[index % OVERLAY_COLOURS.length];
+
+function leadingName({ objectives, answer }) {
+  if (objectives.length > 1) return "Pareto front";
+  if (!answer?.verdict) return "best";
+  return answer.isDefaults ? "your defaults, to keep" : "the trial to use";
+}
 
 // The trials with a result, and those that were ended or paused early but had reported.
 function scored(study) {
@@ -28,11 +33,14 @@ function mostImportantFirst(study, columns, objective) {
   return [...columns].sort((a, b) => (shares.get(b.name) ?? 0) - (shares.get(a.name) ?? 0));
 }
 
+const runName = (run) => `finalist ${run.finalist} on seed ${run.seed}`;
+
 function hoverText(study, trial) {
   const columns = [...study.objectives, ...study.params];
   const pair = (column) => `${label(column.name)}: ${label(column.of(trial))}`;
   return (trial.hoverText ??= [
     `<b>trial ${trial.number}</b> ${trial.outcome}${trial.infeasible ? " (infeasible)" : ""}`,
+    ...(trial.finalist == null ? [] : [runName(trial)]),
     ...(trial.reason ? [label(trial.reason, 70)] : []),
     ...(trial.report == null ? [] : [`${label(trial.report)} at step ${trial.step}`]),
     ...columns
@@ -117,17 +125,27 @@ function bestSoFar(trials, objective, x, color) {
 function historyFigure(study, objective) {
   const trials = scored(study);
   if (!trials.length) return "No trial has a result yet.";
-  const record = () => ({
+  const { answer } = study;
+  // The best single run so far is not the answer once there is a verdict.
+  const record = {
     ...bestSoFar(study.completed, objective, numberOf, colour("lead")),
     name: "best so far",
     hoverinfo: "skip",
     showlegend: false,
-  });
+  };
+  const mean = answer?.seeds && {
+    name: `its mean over ${answer.seeds} fresh seeds`,
+    mode: "lines",
+    x: [study.trials[0].number, study.trials.at(-1).number],
+    y: [answer.value, answer.value],
+    line: { color: colour("lead"), dash: "dash" },
+    hoverinfo: "y",
+  };
+  const line = answer?.verdict || study.isConfirmation ? mean : record;
   return {
-    ...marks(study, trials, (some) => [
-      ...resultDots(study, some, numberOf, scoreIn(objective)),
-      record(),
-    ]),
+    ...marks(study, trials, (some) =>
+      [...resultDots(study, some, numberOf, scoreIn(objective)), line].filter(Boolean),
+    ),
     layout: { xaxis: countingAxis("trial", study.trials.length), yaxis: axis(objective.name) },
     logValues: trials.map(scoreIn(objective)),
     note: cutShortNote(trials),
@@ -160,7 +178,7 @@ function curvesFigure(study, metric) {
     const trial = study.byNumber.get(line.number);
     const name = trial.leads ? leadingName(study) : trial.outcome;
     const color = trial.leads ? colour("lead") : outcomeColour(trial.outcome);
-    const [isBest, isRunning] = [name === "best", name === "running"];
+    const [isBest, isRunning] = [trial.leads && study.answer, name === "running"];
     return curve(study, line, {
       name,
       uid: `trial${line.number}`,
@@ -208,7 +226,7 @@ function progressFigure(studies, along, { index }) {
   const xaxis = along.name === "trial" ? countingAxis("trial", longest) : axis(along.name);
   return {
     traces,
-    layout: { xaxis, yaxis: axis("best so far") },
+    layout: { xaxis, yaxis: axis("best single run so far") },
     logValues: traces.flatMap((trace) => trace.y),
     note: directions.length > 1 ? "These studies do not optimise in the same direction." : "",
   };
@@ -217,8 +235,11 @@ function progressFigure(studies, along, { index }) {
 const finalistName = (study, number) =>
   number === study.data.confirmed.defaults ? "your defaults" : `trial ${number}`;
 
+// No finalist is highlighted once the search has gone beyond the verdict.
+const isToUse = ({ answer }, { number }) => Boolean(answer?.verdict) && number === answer.number;
+
 function confirmationFigure(study) {
-  const { candidates, seeds, winner } = study.data.confirmed;
+  const { candidates, seeds } = study.data.confirmed;
   const runs = candidates.flatMap((candidate, place) =>
     candidate.values.map((value, i) => ({ x: place - 0.12, value, seed: seeds[i] })),
   );
@@ -249,8 +270,8 @@ function confirmationFigure(study) {
         hoverinfo: "text",
         marker: { color: colour("faint"), size: 7, opacity: 0.7 },
       },
-      means("mean and 95% interval", colour("accent"), (each) => each.number !== winner),
-      means("best finalist", colour("lead"), (each) => each.number === winner),
+      means("mean and 95% interval", colour("accent"), (each) => !isToUse(study, each)),
+      means(leadingName(study), colour("lead"), (each) => isToUse(study, each)),
     ],
     layout: {
       xaxis: axis("", { tickvals, ticktext, showgrid: false }),
@@ -282,6 +303,19 @@ function parallelAxis(column, lines) {
   return { label: label(column.name, 22), values, tickvals, ticktext, range };
 }
 
+// How far apart the axes must be for their names and ticks not to overlap, and the margins for them.
+function roomFor(axes) {
+  const PIXELS_A_LETTER = 7.5;
+  const halfName = (axis) => (axis.label.replace(/&#\d+;/g, " ").length * PIXELS_A_LETTER) / 2;
+  const ticks = (axis) => most(axis.ticktext.map((text) => text.length)) * PIXELS_A_LETTER + 10;
+  const gaps = axes
+    .slice(1)
+    .map((axis, i) => Math.max(halfName(axes[i]) + halfName(axis) + 8, ticks(axis) + 8));
+  const [l, r] = [Math.max(halfName(axes[0]), ticks(axes[0])), halfName(axes.at(-1)) + 12];
+  const leastWidth = Math.ceil(l + r + gaps.length * most([0, ...gaps]));
+  return { leastWidth, layout: { margin: { l, r, t: 48, b: 12 } } };
+}
+
 let hasWebGl = null;
 
 function parallelFigure(study, objective) {
@@ -289,32 +323,37 @@ function parallelFigure(study, objective) {
   if (!hasWebGl) return "This plot needs WebGL.";
   if (!study.completed.length) return "No trial has completed.";
   const ranked = [...study.completed].sort(
-    (a, b) => objective.sign * (objective.of(a) - objective.of(b)),
+    (a, b) =>
+      (study.answer ? b.leads - a.leads : 0) ||
+      objective.sign * (objective.of(a) - objective.of(b)),
   );
   const stride = Math.ceil(ranked.length / MOST_LINES);
   const lines = ranked.filter((_, index) => index % stride === 0).reverse(); // The best on top.
   const used = study.params.filter((param) => valuesOf(param, lines).length);
   const kept = mostImportantFirst(study, used, objective).slice(0, MOST_AXES);
   const columns = [...used.filter((param) => kept.includes(param)), ...study.objectives];
+  const dimensions = columns.map((column) => parallelAxis(column, lines));
   const colorscale = [
     [0, colour("worst")],
-    [0.75, colour("accent")],
+    [0.9, colour("accent")],
     [1, colour("lead")],
   ];
+  const color = lines.map((trial, rank) => (trial.leads ? 1 : (0.9 * (rank + 1)) / lines.length));
+  const leading = study.isConfirmation ? "" : `; green: ${leadingName(study)}`;
   return {
     traces: [
       {
         type: "parcoords",
-        dimensions: columns.map((column) => parallelAxis(column, lines)),
-        line: { color: lines.map((_, rank) => rank + 1), cmin: 0, cmax: lines.length, colorscale },
+        dimensions,
+        line: { color, cmin: 0, cmax: 1, colorscale },
         labelfont: { color: colour("ink"), size: 12 },
         tickfont: { color: colour("ink"), size: 11, shadow: `0 0 3px ${colour("card")}` },
         rangefont: { color: "transparent" },
       },
     ],
-    layout: { margin: { l: 80, r: 50, t: 48, b: 12 } },
+    ...roomFor(dimensions),
     note: [
-      "Completed trials, from grey (worst) to green (best). Drag along an axis to filter.",
+      `Completed trials, from grey (worse) to blue (better)${leading}. Drag along an axis to filter.`,
       lines.length < ranked.length ? `An even sample of ${counted(lines.length)}.` : "",
       kept.length < used.length ? `The ${kept.length} most important parameters.` : "",
     ].join(" "),

@@ -8,30 +8,31 @@ const PLOT_CONFIG = { displayModeBar: false, showTips: false };
 // `figure(...picked)` returns a sentence that says why there is nothing to draw, or
 //   traces, layout  for Plotly
 //   note            a sentence below the plot
+//   leastWidth      in pixels; in a narrower card the plot scrolls sideways
 //   logValues       the values on the y axis, if the reader may switch that to a log scale
 //   isMany          true if there are too many trials to draw; see `marks`, which also makes
 //                   `traces` a function of whether the reader wants them all the same
+// The card is hidden while `isShown()` is false. The reader's choices are kept in the address.
 class Plot {
   static #stale = new Set();
   static #isDrawing = false;
   static #isPointerDown = false;
 
-  #picked = [];
-  #wantsLog = null;
-  #wantsAll = false;
+  #pinned = [];
   #isLog = false;
   #resets = 0;
   #drawn = "";
   #controls = element("div", { class: "controls" });
   #area = element("div", { class: "plot", role: "img" });
-  #note = element("p", { class: "note" });
+  #scroller = element("div", { class: "scroller" }, this.#area);
+  #note = note();
 
-  constructor(id, title, { figure, choices = () => [], wide = false }) {
-    Object.assign(this, { title, figure, choices });
+  constructor(id, title, { figure, choices = () => [], wide = false, isShown = () => true }) {
+    Object.assign(this, { title, figure, choices, isShown });
     this.#area.ariaLabel = title;
-    const parts = [element("h2", {}, title), this.#controls, this.#area, this.#note];
+    const parts = [heading(title), this.#controls, this.#scroller, this.#note];
     this.section = element("section", { id, class: wide && "wide" }, parts);
-    new ResizeObserver(() => this.update()).observe(this.#area);
+    new ResizeObserver(() => this.update()).observe(this.#scroller);
     DARK.addEventListener("change", () => this.update());
   }
 
@@ -48,6 +49,7 @@ class Plot {
   }
 
   update() {
+    this.section.hidden = !this.isShown();
     Plot.#stale.add(this);
     queueMicrotask(Plot.drawStale);
   }
@@ -80,54 +82,62 @@ class Plot {
     await site.plotlyLoaded;
     const area = this.#area;
     const choices = this.choices();
-    const picked = choices.map(
-      (options, i) => options.find((option) => option.name === this.#picked[i]) ?? options[0],
-    );
+    const keyOf = (choice) => `${this.section.id}.${choice}`;
+    const chosen = (choice) => currentAddress().get(keyOf(choice));
+    const picked = choices.map((options, i) => {
+      const name = chosen(i) ?? this.#pinned[i];
+      return options.find((option) => option.name === name) ?? options[0];
+    });
     const figure = this.figure(...picked);
     area.hidden = typeof figure === "string";
+    area.style.minWidth = figure.leastWidth ? `${figure.leastWidth}px` : "";
     const allowsLog = !!figure.logValues && least(figure.logValues.filter(isNumber)) > 0;
     // While the reader has zoomed in, new data changes neither the scale nor what is plotted.
     const isZoomed = [area.layout?.xaxis, area.layout?.yaxis].some((a) => a?.autorange === false);
-    if (isZoomed) this.#picked = picked.map((option) => option?.name);
-    this.#isLog =
-      allowsLog && (this.#wantsLog ?? (isZoomed ? this.#isLog : suitsLog(figure.logValues)));
-    const traces = "isMany" in Object(figure) ? figure.traces(this.#wantsAll) : figure.traces;
-    const isSample = figure.isMany && !this.#wantsAll;
+    this.#pinned = isZoomed ? picked.map((option) => option?.name) : [];
+    const wantsLog = chosen("log") && chosen("log") === "true";
+    const wantsAll = chosen("all") === "true";
+    this.#isLog = allowsLog && (wantsLog ?? (isZoomed ? this.#isLog : suitsLog(figure.logValues)));
+    const traces = "isMany" in Object(figure) ? figure.traces(wantsAll) : figure.traces;
 
-    const act = (change) => (event) => (change(event.target), this.update());
+    const choose = (choice, value) => {
+      keepInAddress({ [keyOf(choice)]: `${value}` });
+      this.update();
+    };
     const select = (options, i) =>
       element(
         "select",
         {
           "aria-label": `What to plot in ${this.title}`,
           hidden: options.length < 2,
-          onchange: act((chosen) => (this.#picked[i] = chosen.value)),
+          onchange: (event) => choose(i, event.target.value),
         },
         options.map(({ name }) =>
           element("option", { value: name, selected: name === picked[i].name }, name),
         ),
       );
-    const toggle = (text, checked, change) =>
-      element(
-        "label",
-        { "data-key": text },
-        element("input", { type: "checkbox", checked, onchange: act(change) }),
-        ` ${text}`,
-      );
+    const toggle = (text, choice, checked) => {
+      const onchange = (event) => choose(choice, event.target.checked);
+      const box = element("input", { type: "checkbox", checked, onchange });
+      return element("label", { "data-key": text }, box, ` ${text}`);
+    };
     const save = () => Plotly.downloadImage(area, { filename: this.section.id, scale: 2 });
-    const reset = act(() => this.#resets++);
+    const reset = () => (this.#resets++, this.update());
     patch(
       this.#controls,
       isZoomed && button("Reset zoom", reset, { class: "quiet", "data-key": "reset" }),
       choices.map(select),
-      figure.isMany &&
-        toggle("all trials", this.#wantsAll, (box) => (this.#wantsAll = box.checked)),
-      allowsLog && toggle("log scale", this.#isLog, (box) => (this.#wantsLog = box.checked)),
+      figure.isMany && toggle("all trials", "all", wantsAll),
+      allowsLog && toggle("log scale", "log", this.#isLog),
       !area.hidden && button("PNG", save, { class: "quiet", title: "Save as a picture" }),
     );
     this.#note.className = area.hidden ? "empty" : "note";
-    const sampled = isSample ? "Shown: the best, the latest, and a sample of the others." : "";
-    patch(this.#note, area.hidden ? figure : `${figure.note ?? ""} ${sampled}`.trim());
+    const notes = [
+      figure.note,
+      figure.isMany && !wantsAll && "Shown: the best, the latest, and a sample of the others.",
+      figure.leastWidth > this.#scroller.clientWidth && "Scroll sideways for the rest.",
+    ];
+    patch(this.#note, area.hidden ? figure : notes.filter(Boolean).join(" "));
     if (area.hidden) return;
 
     if (this.#isLog) Object.assign(figure.layout.yaxis, logScale(figure.logValues));
@@ -217,34 +227,47 @@ function countingAxis(title, highest, options = {}) {
   return axis(title, { tickformat: ",d", dtick: highest < 8 ? 1 : undefined, ...options });
 }
 
-// Where the values of a column lie along an axis. Words get a position each.
+const FEW_NUMBERS = 8;
+
+// Where the values of a column lie along an axis: numbers by their value, and words below them,
+// evenly spaced. `ticks` are the values to name on the axis.
 function scaleOf(column, some) {
-  const values = valuesOf(column, some);
-  const sorted = distinct(values).sort(compare);
-  const isNumeric = values.every(isNumber);
-  if (!isNumeric || sorted.length === 1 || sorted.length < Math.min(7, values.length)) {
-    const places = new Map(sorted.map((value, index) => [value, index]));
-    const ticks = sorted.filter((_, index) => index % Math.ceil(sorted.length / 16) === 0);
-    return { place: (value) => places.get(value), low: 0, high: sorted.length - 1, ticks };
-  }
-  const isLog = (column.log && sorted[0] > 0) || suitsLog(values);
-  const place = isLog ? Math.log10 : (value) => value;
-  const [low, high] = [place(sorted[0]), place(sorted.at(-1))];
-  const digits = 3 + Math.max(0, Math.floor(Math.log10(Math.abs(high) / (high - low))));
-  const isWhole = values.every(Number.isInteger);
-  const ticks = [0, 0.25, 0.5, 0.75, 1]
-    .map((share) => low + share * (high - low))
+  const values = distinct(valuesOf(column, some)).sort(compare);
+  const words = values.filter((value) => !isNumber(value));
+  const numbers = values.filter(isNumber).sort(compare);
+  const isFew = numbers.length <= FEW_NUMBERS;
+  const isLog =
+    numbers[0] > 0 && (column.log || (isFew ? spreadsBetterAsLog(numbers) : suitsLog(numbers)));
+  const scaled = isLog ? Math.log10 : (value) => value;
+  const [first, high] = numbers.length ? [scaled(numbers[0]), scaled(numbers.at(-1))] : [0, -1];
+  const gap = high > first ? (high - first) / Math.max(4, words.length) : 1;
+  const places = new Map(words.map((word, index) => [word, first - gap * (words.length - index)]));
+  const place = (value) => (isNumber(value) ? scaled(value) : places.get(value));
+  const low = first - gap * words.length;
+
+  const isWhole = numbers.every(Number.isInteger);
+  const quarters = [0, 0.25, 0.5, 0.75, 1]
+    .map((share) => first + share * (high - first))
     .map((position) => (isLog ? 10 ** position : position))
     .map((value) => (isWhole ? Math.round(value) : value));
-  return {
-    place,
-    low,
-    high,
-    ticks: distinct(ticks),
-    digits: Math.min(digits, 15),
-    isLog,
-    isContinuous: true,
-  };
+  const ticks = [];
+  for (const value of [...words, ...(isFew ? numbers : quarters)]) {
+    const hasRoom = !ticks.length || place(value) - place(ticks.at(-1)) >= (high - low) / 22;
+    if (hasRoom) ticks.push(value);
+    else if (value === numbers.at(-1)) ticks.splice(-1, 1, value);
+  }
+  const closeness = Math.abs(numbers.at(-1)) / (numbers.at(-1) - numbers[0]);
+  const digits = high > first ? 3 + Math.max(0, Math.floor(Math.log10(closeness))) : 5;
+  const isContinuous = !isFew && !words.length;
+  return { place, low, high, ticks, digits: Math.min(digits, 15), isLog, isContinuous };
+}
+
+// Whether a few sorted numbers, such as 0.001, 0.01 and 0.1, lie far more evenly on a log scale.
+function spreadsBetterAsLog(numbers) {
+  const widestGap = (places) =>
+    most(places.slice(1).map((place, i) => place - places[i])) / (places.at(-1) - places[0]);
+  const isWide = numbers.at(-1) > 20 * numbers[0];
+  return isWide && widestGap(numbers.map(Math.log10)) < 0.8 * widestGap(numbers);
 }
 
 function ticksOf(scale, asText) {

@@ -31,7 +31,10 @@ class Study {
     for (const [number, metrics] of logged) this.#logged.set(number, metrics);
 
     this.trials = [...this.byNumber.values()].sort((a, b) => a.number - b.number);
-    const leaders = new Set(this.data.leaders);
+    // Among the runs of a confirmation, one seed's value decides nothing.
+    this.isConfirmation = this.trials.some((trial) => trial.finalist != null);
+    this.answer = this.isConfirmation ? null : this.data.answer;
+    const leaders = new Set(this.isConfirmation ? [] : this.data.leaders);
     for (const trial of this.trials) trial.leads = leaders.has(trial.number);
     this.completed = this.trials.filter((trial) => trial.values?.every(isNumber));
     this.objectives = this.data.objectives.map((objective, index) => ({
@@ -68,6 +71,18 @@ class Study {
     const study = this.key === null ? [] : [["study", this.key]];
     return `#${new URLSearchParams([...study, ...numbers.map((number) => ["trial", number])])}`;
   }
+}
+
+const currentAddress = () => new URLSearchParams(location.hash.slice(1));
+
+// Puts the reader's choices into the address, so that a bookmark has them. An empty one leaves it.
+function keepInAddress(choices) {
+  const address = currentAddress();
+  for (const [key, value] of Object.entries(choices)) {
+    if (value) address.set(key, value);
+    else address.delete(key);
+  }
+  history.replaceState(null, "", new URL(`#${address}`, location.href));
 }
 
 const counted = (count) => count.toLocaleString("en");
@@ -158,12 +173,16 @@ function patchNode(old, wanted) {
   }
   for (const handler of HANDLERS) old[handler] = wanted[handler];
   if (old.type === "checkbox") old.checked = wanted.checked;
+  const chosen = wanted.localName === "select" ? wanted.value : null;
   patchChildren(old, [...wanted.childNodes]);
+  if (chosen !== null && old.value !== chosen) old.value = chosen;
   return old;
 }
 
 const button = (text, onclick, attributes = {}) =>
   element("button", { type: "button", onclick, ...attributes }, text);
+const heading = (text) => element("h2", {}, text);
+const note = (text) => element("p", { class: "note" }, text);
 const sentence = (text) => element("p", { class: "empty" }, text);
 const outcomeStyle = (outcome) => `--outcome: var(--${outcome}, var(--pruned))`;
 const dot = (outcome, ...children) =>

@@ -15,10 +15,15 @@ function timeOf(study, trial) {
 // The columns in which any of the trials has a value. `id` tells two of the same name apart.
 function columnsOf(study, trials) {
   const named = (kind, columns) => columns.map((each) => ({ ...each, id: `${kind}.${each.name}` }));
+  const candidates = study.data.confirmed?.candidates;
+  const finalists = candidates && new Map(candidates.map(({ number, mean }) => [number, mean]));
   return [
     { name: "trial", of: numberOf, wrap: (text, trial) => trialLink(study, trial.number, text) },
     { name: "outcome", of: outcomeOf, wrap: (text, trial) => dot(trial.outcome, text) },
+    { name: "finalist", of: (trial) => trial.finalist, show: (number) => `trial ${number}` },
+    { name: "seed", of: (trial) => trial.seed },
     ...named("objective", study.objectives),
+    { name: "mean on fresh seeds", of: (trial) => finalists?.get(trial.number) },
     ...named("param", study.params),
     { name: "last report", of: (trial) => trial.report },
     { name: "step", of: (trial) => trial.step },
@@ -68,12 +73,7 @@ class TrialTable {
   }
 
   #arrange(changes) {
-    const address = currentAddress();
-    for (const [key, value] of Object.entries(changes)) {
-      if (value) address.set(key, value);
-      else address.delete(key);
-    }
-    history.replaceState(null, "", new URL(`#${address}`, location.href));
+    keepInAddress(changes);
     this.#page = 0;
     this.update();
   }
@@ -94,6 +94,7 @@ class TrialTable {
       return words.every((word) => text.toLowerCase().includes(word));
     };
     const found = (words.length ? study.trials.filter(matches) : [...study.trials]).sort((s, t) => {
+      if (!asked && study.answer && s.leads !== t.leads) return t.leads - s.leads;
       const [a, b] = [sorting.of(s), sorting.of(t)];
       return a == null || b == null ? (a == null) - (b == null) : sign * compare(a, b);
     });

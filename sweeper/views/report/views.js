@@ -26,13 +26,12 @@ const site = {
     return { curves, traceback: failure?.evidence };
   },
   studyActions: () => [],
+  waitingTrials: () => null,
   trialActions: () => [],
   home: () => null,
 };
 
-const currentAddress = () => new URLSearchParams(location.hash.slice(1));
 const card = (id, wide = false) => element("section", { id, class: wide && "wide" });
-const heading = (text) => element("h2", {}, text);
 
 // `above` is the way back: pairs of a name and an address.
 function showHeader(header, above, title, status, actions = []) {
@@ -60,58 +59,74 @@ const wayBack = (study) => [
   ...(study ? [[study.data.name, study.address()]] : []),
 ];
 
+// The sections of a study's view, in their order. Each has a `section` element and an `update()`.
+function studySections(study) {
+  // A card is hidden while `content(study)` gives nothing.
+  const text = (id, content, wide) => ({
+    section: card(id, wide),
+    update() {
+      patch(this.section, content(study));
+      this.section.hidden = !this.section.firstChild;
+    },
+  });
+  const plot = (id, title, figure, options) =>
+    new Plot(id, title, { figure: (...picked) => figure(study, ...picked), ...options });
+  const objectives = () => [study.objectives];
+  const params = () => mostImportantFirst(study, study.params, study.objectives[0]);
+  return [
+    text("best", bestCard),
+    text("outcomes", outcomesCard),
+    text("advice", adviceCard, true),
+    text("verdict", confirmationCard),
+    plot("confirmation", "Finalists on fresh seeds", confirmationFigure, {
+      isShown: () => study.data.confirmed,
+    }),
+    plot("history", "Optimisation history", historyFigure, { choices: objectives }),
+    plot("curves", "Learning curves", curvesFigure, { choices: () => [study.curves] }),
+    text("running", runningCard, true),
+    text("waiting", site.waitingTrials, true),
+    plot("pareto", "Pareto front", paretoFigure, {
+      choices: () => [study.objectives, [...study.objectives.slice(1), study.objectives[0]]],
+      isShown: () => study.objectives.length > 1,
+      wide: true,
+    }),
+    plot("parallel", "Parallel coordinates", parallelFigure, { choices: objectives, wide: true }),
+    plot("importance", "Parameter importance", importanceFigure, {
+      choices: objectives,
+      isShown: () => !study.isConfirmation,
+    }),
+    plot("slice", "Value by parameter", sliceFigure, {
+      choices: () => [params(), study.objectives],
+    }),
+    plot("memory", "Peak memory by trial", memoryFigure, {
+      choices: () => [MEMORIES.filter((kind) => valuesOf(kind, study.trials).length)],
+    }),
+    plot("timeline", "Timeline", timelineFigure),
+    text("failures", () => [heading("Failures by cause"), failureList(study)], true),
+    new TrialTable(study),
+  ];
+}
+
 class StudyView {
   #header = element("header");
-  #cards = {
-    best: card("best"),
-    outcomes: card("outcomes"),
-    running: card("running", true),
-    verdict: card("verdict"),
-    failures: card("failures", true),
-  };
   root = element("div");
 
   constructor(key) {
     this.key = key;
   }
 
-  #build(study) {
-    const plot = (id, title, figure, choices, wide) =>
-      new Plot(id, title, { figure: (...picked) => figure(study, ...picked), choices, wide });
-    const objectives = () => [study.objectives];
-    const twoObjectives = () => [
-      study.objectives,
-      [...study.objectives.slice(1), study.objectives[0]],
-    ];
-    const params = () => mostImportantFirst(study, study.params, study.objectives[0]);
-    const memories = () => [MEMORIES.filter((kind) => valuesOf(kind, study.trials).length)];
-    this.plots = [
-      plot("confirmation", "Finalists on fresh seeds", confirmationFigure),
-      plot("history", "Optimisation history", historyFigure, objectives),
-      plot("curves", "Learning curves", curvesFigure, () => [study.curves]),
-      plot("pareto", "Pareto front", paretoFigure, twoObjectives, true),
-      plot("parallel", "Parallel coordinates", parallelFigure, objectives, true),
-      plot("importance", "Parameter importance", importanceFigure, objectives),
-      plot("slice", "Value by parameter", sliceFigure, () => [params(), study.objectives]),
-      plot("memory", "Peak memory by trial", memoryFigure, memories),
-      plot("timeline", "Timeline", timelineFigure),
-    ];
-    this.table = new TrialTable(study);
-    const { best, outcomes, running, verdict, failures } = this.#cards;
-    const [confirmation, history, curves, ...others] = this.plots.map((each) => each.section);
-    const sections = [best, outcomes, verdict, confirmation, history, curves, running, others];
-    this.root.append(this.#header, element("main", {}, sections, failures, this.table.section));
-  }
-
   async refresh() {
     const study = await site.study(this.key);
-    if (!this.plots) this.#build(study);
+    if (!this.sections) {
+      this.sections = studySections(study);
+      const cards = this.sections.map((each) => each.section);
+      this.root.append(this.#header, element("main", {}, cards));
+    }
     // Going over ten thousand trials twice a second would keep a laptop's fan running.
     const wanted = `${study.revision} ${location.hash}`;
     if (this.shown === wanted) return;
     this.shown = wanted;
     const { data } = study;
-    const { best, outcomes, running, verdict, failures } = this.#cards;
     const section = (id) => this.root.querySelector(`#${id}`);
     const jump = (text, id) => button(text, () => section(id).scrollIntoView(), { class: "quiet" });
     const facts = [study.objectives.map((objective) => objective.direction).join(", ")];
@@ -122,42 +137,34 @@ class StudyView {
     ];
     if (data.isConfirming) facts.push(confirmationLink(study, "its finalists are being confirmed"));
     if (data.isStopping) facts.push("it stops once the running trials end");
-    const status = [dot(data.state, data.state), facts.map((fact) => [" · ", fact])];
+    if (data.suspension) facts.push(data.suspension);
+    const state = data.suspension ? dot("paused", "suspended") : dot(data.state, data.state);
+    const status = [state, facts.map((fact) => [" · ", fact])];
     showHeader(this.#header, wayBack(), data.name, status, [jumps, site.studyActions(study)]);
 
-    patch(best, bestCard(study));
-    patch(outcomes, heading("Outcomes"), budgetLine(data), outcomeShares(study), queueLines(data));
-    patch(running, heading("Running and paused"), runningTable(study));
-    patch(failures, heading("Failures by cause"), failureList(study));
-    patch(verdict, data.confirmed && confirmationCard(study));
-    running.hidden = !running.querySelector("table");
-    verdict.hidden = section("confirmation").hidden = !data.confirmed;
-    section("pareto").hidden = study.objectives.length === 1;
     this.root.classList.toggle("no-results", !study.completed.length);
     this.root.classList.toggle("has-failures", data.failures.length > 0);
     this.root.classList.toggle("no-trials", !study.trials.length);
-    this.table.update();
-    for (const plot of this.plots) plot.update();
+    for (const each of this.sections) each.update();
   }
 }
 
 function bestCard(study) {
+  if (study.answer) return answerCard(study);
+  if (study.isConfirmation) {
+    const searched = site.isLive && new Study(study.key.replace(/\/confirmation$/, "")).address();
+    return [
+      heading("Runs of a confirmation"),
+      sentence("Each repeats a finalist on a fresh seed, so no single one is the best."),
+      searched && element("p", {}, element("a", { href: searched }, "The study and its verdict")),
+    ];
+  }
   const leaders = study.trials.filter((trial) => trial.leads);
   if (!leaders.length) {
     const why = study.completed.length
       ? "No completed trial keeps the constraints."
       : "No trial has completed.";
     return [heading("Best"), sentence(why)];
-  }
-  if (study.objectives.length === 1) {
-    const [best] = leaders;
-    const value = element("strong", {}, shown(best.values[0], 6));
-    return [
-      heading(`Best ${study.objectives[0].name}`),
-      element("p", {}, value, " in ", trialLink(study, best.number)),
-      pairs(Object.entries(best.params)),
-      study.data.confirmed && sentence("This is one seed. The confirmation says what to use."),
-    ];
   }
   const range = (values) => `${shown(least(values), 4)} to ${shown(most(values), 4)}`;
   const count = element("strong", {}, counted(leaders.length));
@@ -167,6 +174,41 @@ function bestCard(study) {
     pairs(study.objectives.map(({ name, of }) => [name, range(leaders.map(of))])),
   ];
 }
+
+function answerCard(study) {
+  const { number, value, interval, seeds, params, verdict, isDefaults } = study.answer;
+  const { name } = study.objectives[0];
+  const trial = trialLink(study, number);
+  const title = isDefaults ? "Keep your defaults" : `Use trial ${number}`;
+  const range = interval ? ` (95% interval: ${shownInterval(interval)})` : "";
+  return [
+    heading(verdict ? title : `Best ${name}`),
+    element(
+      "p",
+      {},
+      element("strong", {}, shown(value, 6)),
+      seeds
+        ? [` is the mean ${name} of `, trial, ` over ${plural(seeds, "fresh seed")}${range}`]
+        : [" in a single run of ", trial, isDefaults && ", your defaults"],
+    ),
+    pairs(Object.entries(params)),
+    verdict === "unclear" && note("There is no clear winner. The confirmation has the details."),
+  ];
+}
+
+const shownInterval = (interval) => interval.map((end) => shown(end, 4)).join(" to ");
+
+function adviceCard({ data, isConfirmation }) {
+  if (isConfirmation || !data.advice.length) return null;
+  return [heading("Advice"), data.advice.map((text) => element("p", {}, text))];
+}
+
+const outcomesCard = (study) => [
+  heading("Outcomes"),
+  budgetLine(study.data),
+  outcomeShares(study),
+  queueLines(study.data),
+];
 
 function budgetLine({ budget, spent, nTrials }) {
   const line = (value, max, text) =>
@@ -193,7 +235,7 @@ function budgetLine({ budget, spent, nTrials }) {
 
 function queueLines({ queue }) {
   const rest = queue.length > 3 ? [`and ${counted(queue.length - 3)} more jobs in the queue`] : [];
-  return [...queue.slice(0, 3), ...rest].map((line) => element("p", { class: "note" }, line));
+  return [...queue.slice(0, 3), ...rest].map(note);
 }
 
 function outcomeShares(study) {
@@ -209,11 +251,12 @@ function outcomeShares(study) {
   ];
 }
 
-function runningTable(study) {
+function runningCard(study) {
   const MOST_PAUSED = 10;
   const having = (outcome) => study.trials.filter((trial) => trial.outcome === outcome);
   const paused = having("paused");
   const trials = [...having("running"), ...paused.slice(-MOST_PAUSED)];
+  if (!trials.length) return null;
   const columns = columnsOf(study, trials);
   const row = (trial) =>
     element(
@@ -227,7 +270,8 @@ function runningTable(study) {
   const frozen = paused.filter((trial) => trial.frozenMemory !== undefined);
   const held = frozen.reduce((sum, trial) => sum + trial.frozenMemory, 0);
   return [
-    trials.length > 0 && table([...headings, ""], trials.map(row)),
+    heading("Running and paused"),
+    table([...headings, ""], trials.map(row)),
     rest > 0 && sentence(`The table of trials has ${counted(rest)} more that are paused.`),
     frozen.length > 0 && sentence(`Frozen: ${counted(frozen.length)}, in ${shownSize(held)}.`),
   ];
@@ -237,16 +281,17 @@ const confirmationLink = (study, text) =>
   element("a", { href: new Study(`${study.key}/confirmation`).address() }, text);
 
 function confirmationCard(study) {
-  const { candidates, sentences, winner } = study.data.confirmed;
+  if (!study.data.confirmed) return null;
+  const { candidates, sentences } = study.data.confirmed;
   const row = ({ number, values, mean, interval }) => {
     const failed = values.filter((value) => value == null).length;
     const cells = [
       trialLink(study, number, finalistName(study, number)),
       mean == null ? "" : shown(mean),
-      interval?.map((end) => shown(end, 4)).join(" to "),
+      interval && shownInterval(interval),
       values.length + (failed ? ` (${failed} failed)` : ""),
     ].map((content) => element("td", {}, content));
-    return element("tr", { class: number === winner && "leads" }, cells);
+    return element("tr", { class: isToUse(study, { number }) && "leads" }, cells);
   };
   return [
     heading("Confirmation"),
@@ -332,6 +377,7 @@ class TrialView {
     const status = [
       dot(trial.outcome, outcomeOf(trial)),
       trial.leads && ` · ${leadingName(study)}`,
+      trial.finalist != null && ` · ${runName(trial)}`,
     ];
     const actions = site.trialActions(study, trial, { details });
     showHeader(this.#header, wayBack(study), `Trial ${trial.number}`, status, actions);
@@ -349,7 +395,7 @@ class TrialView {
         ["attempts", trial.attempts === 1 ? 1 : null],
         ["resumed", trial.resumed ? "from a checkpoint" : null],
         ["started", trial.started && shownTime(trial.started)],
-        ...Object.entries(details.facts ?? {}),
+        ...Object.entries(details.facts ?? {}).filter(([name]) => name !== "seed" || trial.seed == null),
       ]),
     );
     const params = Object.entries(trial.params);
@@ -382,10 +428,7 @@ class TrialView {
     if (before && !selection.isCollapsed && before.contains(selection.anchorNode)) return;
     const link = trial.log && element("p", {}, element("a", { href: trial.log }, trial.log));
     const content = log
-      ? [
-          log.text && element("pre", { tabindex: 0 }, log.text),
-          element("p", { class: "note" }, log.note),
-        ]
+      ? [log.text && element("pre", { tabindex: 0 }, log.text), note(log.note)]
       : (link ?? sentence("This folder has no log of it."));
     patch(this.#log, heading("Log"), content);
     const after = this.#log.querySelector("pre");
@@ -429,9 +472,10 @@ class OverlayView {
   async refresh() {
     const studies = await Promise.all(this.keys.map((key) => site.study(key)));
     const [first] = studies;
+    const nameOf = (trial) => (trial.finalist == null ? `trial ${trial.number}` : runName(trial));
     const chosen = this.ofStudies
       ? studies.map((study) => [study.key, study, study.trials.find((trial) => trial.leads)])
-      : this.numbers.map((number) => [`trial ${number}`, first, trialOf(first, number)]);
+      : this.numbers.map((number) => trialOf(first, number)).map((t) => [nameOf(t), first, t]);
     this.#entries = await Promise.all(
       chosen.map(async ([name, study, trial]) => {
         const { curves } = trial ? await site.details(study, trial, {}) : { curves: [] };
@@ -446,9 +490,8 @@ class OverlayView {
     const title = `${chosen.length} ${this.ofStudies ? "studies" : "trials"} overlaid`;
     const status = chosen.map(([name]) => name).join(", ");
     showHeader(this.#header, wayBack(!this.ofStudies && first), title, status);
-    const note = element("p", { class: "note" }, "Parameters that differ are in bold.");
     const what = this.ofStudies ? "The best trial of each" : "Side by side";
-    patch(this.#table, heading(what), this.#sideBySide(), note);
+    patch(this.#table, heading(what), this.#sideBySide(), note("Parameters that differ are in bold."));
     for (const plot of this.plots) plot.update();
   }
 

@@ -1,3 +1,4 @@
+import itertools
 from contextlib import contextmanager
 
 import pytest
@@ -12,9 +13,9 @@ PLOTS = {"history", "curves", "parallel", "importance", "slice", "memory", "time
 
 
 @contextmanager
-def opened(browser, path):
+def opened(browser, path, **options):
     """The drawn page. It must log no error, and ask for nothing but its own file."""
-    with watched_page(browser, offline=True) as page:
+    with watched_page(browser, offline=True, **options) as page:
         page.goto(path.as_uri())
         page.wait_for_selector("body[aria-busy=false]")
         yield page
@@ -89,6 +90,34 @@ def test_with_no_completed_trial_the_report_says_why(project, browser):
         assert "ZeroDivisionError" in page.inner_text("#failures pre")
         assert "timeline" in drawn(page)
         assert column(page, "outcome") == ["error", "error"]
+
+
+def test_parallel_axes_place_numbers_by_value_and_can_be_read_in_a_narrow_window(stage, browser):
+    choices = {
+        "batch_size": [1, 2, 10],
+        "model.weight_decay": [1e-5, 1e-4, 1e-2],
+        "max_depth": [None, 2, 10],
+        "optimizer": ["adamw", "shampoo", "sgd"],
+        "warmup_steps": [9, 10, 1000],
+    }
+    rows = [{name: values[n % 3] for name, values in choices.items()} for n in range(6)]
+    study = stage.study(*(stage.trial(n, float(n), params=row) for n, row in enumerate(rows)))
+    with opened(browser, write_report(study), viewport={"width": 400, "height": 800}) as page:
+        axes = page.eval_on_selector("#parallel .plot", "plot => plot.data[0].dimensions")
+        places = {axis["label"]: sorted(set(axis["values"])) for axis in axes}
+        assert places["batch_size"] == [1, 2, 10] and places["max_depth"][1:] == [2, 10]
+        assert places["model.weight_decay"] == pytest.approx([-5, -4, -2])
+        assert axes[2]["ticktext"] == ["None", "2", "10"]
+        texts = page.locator("#parallel :is(.axis-title, .tick text)")
+        boxes = texts.evaluate_all("all => all.map((each) => each.getBoundingClientRect())")
+        plot = page.eval_on_selector("#parallel .plot", "plot => plot.getBoundingClientRect()")
+        assert len(boxes) > 20
+        assert all(plot["left"] <= box["left"] and box["right"] <= plot["right"] for box in boxes)
+        for a, b in itertools.combinations(boxes, 2):
+            edges = (("left", "right"), ("top", "bottom"))
+            assert any(a[end] <= b[start] or b[end] <= a[start] for start, end in edges)
+        assert "Scroll sideways" in page.inner_text("#parallel .note")
+        assert page.evaluate("document.documentElement.scrollWidth") <= 400
 
 
 def test_a_study_without_trials_has_a_report(stage, browser):
