@@ -1,6 +1,6 @@
-"""Measures how good a model the budgeted search finds, on published learning curves.
+"""Measures how good an answer the budgeted search finds, on published learning curves.
 
-    python benchmarks/search.py --data FOLDER [--cache FOLDER] [--plot FILE]
+    python benchmarks/search.py --data FOLDER [--cache FOLDER] [--peers] [--plot FILE]
 
 docs/search.md says what is measured and where the curves come from.
 """
@@ -14,124 +14,79 @@ import numpy as np
 import optuna
 import search_methods as methods
 import search_tasks
+from search_own import Budgeted
+from search_peers import PEERS
 
 import sweeper
-from sweeper.search.points import position_of, value_at
-from sweeper.search.warm_start import best_params
 
-BUDGETS = (5, 10, 20)
-GOOD, POOR = 15, 70
-"""The percentiles of good and of poor defaults among the reference runs."""
+SWEEPS = {"lcbench": 44, "taskset": 40, "opda": 40, "nmt": 40, "arlbench": 168}
+"""For each cell. The dearer cells have half as many, but for arlbench, which is cheap and noisy."""
+PEER_SWEEPS = {"lcbench": 18, "taskset": 18, "opda": 18, "nmt": 16, "arlbench": 34}
+BUDGETS = (5, 10, 25)
+LONGEST = 40
+"""Optuna does not know its budget, so one sweep of so many trainings serves for all budgets."""
 
 
 class Family:
     """The sweeps over one family's tasks. Sweep `seed` searches task `seed` modulo their number."""
 
     def __init__(self, name, tasks, sweeps):
-        self.name, self.tasks, self.seeds = name, tasks, range(sweeps)
+        self.name, self.tasks, self.sweeps = name, tasks, sweeps
 
-    def task(self, seed):
-        return self.tasks[seed % len(self.tasks)]
-
-    def regrets(self, sweep, budgets):
-        """A row for each seed, and a column for each budget. `sweep(seed)` gives the results."""
+    def regrets(self, kind, trainings, slots=1, budgets=None, sweeps=None):
+        """A row for each sweep, and a column for each budget."""
 
         def row(seed):
-            results = [(0, np.inf), *sweep(seed)]
-            bests = [min(value for spent, value in results if spent <= each) for each in budgets]
-            return [self.task(seed).regret(best) for best in bests]
+            task = self.tasks[seed % len(self.tasks)]
+            key = f"{kind.__name__}-{task.name}-{slots}-{trainings}-{seed}"
+            options = {Budgeted: (trainings, slots), methods.OneEpoch: (trainings,)}.get(kind, ())
+            results = search_tasks.cached(
+                f"{product_version()}-{key}" if kind is Budgeted else key,
+                lambda: methods.simulate(kind(task, seed, *options), trainings, slots),
+            )
+            for budget in [trainings] if budgets is None else budgets:
+                ended = [each for each in results if each[0] <= budget]
+                _, _, truth = min(ended, key=lambda each: each[1], default=[np.inf] * 3)
+                yield task.regret(truth)
 
-        return np.array([row(seed) for seed in self.seeds])
+        return np.array([list(row(seed)) for seed in range(sweeps or self.sweeps)])
 
-    def other(self, name, slots, trainings, seed):
-        """The results of one sweep of another method."""
-        task = self.task(seed)
-        make = {
-            "optuna": lambda: methods.Optuna(task, seed),
-            "optuna-defaults": lambda: methods.Optuna(task, seed, False, task.defaults(GOOD, seed)),
-            "asha": lambda: methods.Optuna(task, seed, asha=True),
-            "random": lambda: methods.RandomSearch(task, seed),
-            "one-epoch": lambda: methods.OneEpoch(task, seed, trainings),
-        }[name]
-        key = f"{name}-{task.name}-{slots}-{trainings}-{seed}"
-        return search_tasks.cached(key, lambda: methods.simulate(make(), trainings, slots))
+    def own(self, trainings, slots=1):
+        is_dear = self.name != "arlbench" and (trainings > 10 or slots > 1)
+        return self.regrets(Budgeted, trainings, slots, sweeps=self.sweeps // (1 + is_dear))[:, 0]
 
-    def own(self, case, slots, trainings, seed):
-        """One budgeted sweep: its results, and what a later sweep can learn from it."""
-        task = self.task(seed)
-
-        def run():
-            options = {
-                "plain": dict,
-                "starting over": lambda: {"freezes": False},
-                "good defaults": lambda: {"defaults": task.defaults(GOOD, seed)},
-                "poor defaults": lambda: {"defaults": task.defaults(POOR, seed)},
-                "warm start": lambda: {"earlier": [self.sister(seed)]},
-                "misleading warm start": lambda: {"earlier": [mirrored(self.sister(seed), task)]},
-            }[case]()
-            method = methods.Budgeted(task, seed, trainings, slots, **options)
-            results = methods.simulate(method, trainings, slots)
-            return results, best_params(method.get_trials(), True)
-
-        key = f"{product_version()}-{case}-{task.name}-{slots}-{trainings}-{seed}"
-        return search_tasks.cached(key, run)
-
-    def sister(self, seed):
-        """The best parameters of a sweep of 10 trainings on the family's next task."""
-        return self.own("plain", 1, 10, seed + 1)[1]
-
-    def budgeted(self, case="plain", slots=1, trainings=10):
-        """The regret of each budgeted sweep."""
-        return self.regrets(lambda s: self.own(case, slots, trainings, s)[0], [trainings])[:, 0]
-
-    def baseline(self, name, slots, budgets):
-        """The regret of each sweep of another method, at each budget."""
-        if name == "one-epoch":
-            sweeps = [functools.partial(self.other, name, slots, each) for each in budgets]
-            return np.hstack([self.regrets(sweep, [np.inf]) for sweep in sweeps])
-        # The others do not know their budget, so one long sweep serves for all.
-        sweep = functools.partial(self.other, name, slots, longest(name, slots))
-        return self.regrets(sweep, budgets)
-
-    def resampled(self, generator):
-        """Seeds drawn with replacement, each from the sweeps of its own task."""
-        count = len(self.tasks)
-        return [generator.choice(self.seeds[seed % count :: count]) for seed in self.seeds]
+    def optuna(self, budgets):
+        return self.regrets(methods.Optuna, LONGEST, budgets=budgets)
 
     def mean(self, regrets):
-        """The mean and its standard error. The tasks are fixed, so only sweeps vary."""
-        groups = [regrets[index :: len(self.tasks)] for index in range(len(self.tasks))]
-        variance = sum(len(each) * each.var(ddof=1) for each in groups if len(each) > 1)
+        """The mean and its standard error, within tasks if each has several sweeps."""
+        count = len(self.tasks) if len(regrets) >= 2 * len(self.tasks) else 1
+        groups = [regrets[index::count] for index in range(count)]
+        variance = sum(len(each) * each.var(ddof=1) for each in groups)
         return regrets.mean(), np.sqrt(variance) / len(regrets)
 
-    def savings(self, regrets, against="optuna"):
-        """The saving at 10 trainings, followed by 200 bootstrap samples of it.
+    def shown(self, regrets):
+        return "{:.3f} ± {:.3f}".format(*self.mean(regrets.ravel()))
+
+    def savings(self, trainings):
+        """The saving, followed by 200 bootstrap samples of it.
 
         Where Optuna never gets as good, its longest budget is used, which understates the saving.
         """
-        budgets = np.arange(1, longest(against, 1) + 0.01, 0.25)
-        theirs = self.baseline(against, 1, budgets)
+        budgets = np.arange(1, LONGEST + 0.01, 0.25)
+        ours, theirs = self.own(trainings), self.optuna(budgets)
         generator = np.random.default_rng(list(self.name.encode()))
 
-        def saving(seeds):
-            reached = budgets[theirs[seeds].mean(axis=0) <= regrets[seeds].mean()]
-            return min(reached, default=budgets[-1]) / 10
+        def resampled(rows):
+            count = len(self.tasks) if len(rows) >= 2 * len(self.tasks) else 1
+            places = np.arange(len(rows))
+            return rows[[generator.choice(places[place % count :: count]) for place in places]]
 
-        samples = [list(self.seeds), *(self.resampled(generator) for _ in range(200))]
-        return np.array([saving(seeds) for seeds in samples])
+        def saving(ours, theirs):
+            return min(budgets[theirs.mean(axis=0) <= ours.mean()], default=LONGEST) / trainings
 
-
-def longest(name, slots):
-    """How many trainings another method's sweeps run for."""
-    return {("optuna", 1): 30, ("optuna-defaults", 1): 25}.get((name, slots), max(BUDGETS))
-
-
-def mirrored(earlier, task):
-    """The study with each range reversed, so that it points away from the best parameters."""
-    return [
-        {name: value_at(d, 1 - position_of(d, each[name])) for name, d in task.space.items()}
-        for each in earlier
-    ]
+        samples = (saving(resampled(ours), resampled(theirs)) for _ in range(200))
+        return np.array([saving(ours, theirs), *samples])
 
 
 @functools.cache
@@ -142,106 +97,80 @@ def product_version():
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
 
 
-def print_row(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def print_head(*cells):
-    print()
-    print_row(*cells)
-    print_row(*["---"] * len(cells))
-
-
-def shown_mean(family, regrets):
-    return "{:.3f} ± {:.3f}".format(*family.mean(regrets))
-
-
-OTHERS = {
-    "optuna": "Optuna's defaults",
-    "asha": "Optuna with ASHA",
-    "one-epoch": "one epoch, then the top 3",
-    "random": "random search",
-}
-
-
-def all_regrets(family, slots):
-    """For each method, a row for each sweep and a column for each budget."""
-    own = np.column_stack([family.budgeted("plain", slots, each) for each in BUDGETS])
-    others = {label: family.baseline(name, slots, BUDGETS) for name, label in OTHERS.items()}
-    return {"Sweeper": own, **others}
-
-
-def print_regrets(families):
-    for slots in (1, 4):
-        print_head(f"mean regret, `n_jobs: {slots}`", "", *(f"{each}x" for each in BUDGETS))
-        for family in families:
-            for label, regrets in all_regrets(family, slots).items():
-                print_row(family.name, label, *(shown_mean(family, each) for each in regrets.T))
+def print_table(title, families, rows):
+    """`rows` has, for each label, the function that gives a family's cell."""
+    lines = [[title, *(each.name for each in families)], ["---"] * (len(families) + 1)]
+    print("", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
+    for label, cell in rows.items():
+        print(f"| {' | '.join([label, *map(cell, families)])} |", flush=True)
 
 
 def print_savings(families):
-    print_head("saving at 10x", *(family.name for family in families), "geometric mean")
-    for case in ("plain", "starting over", "good defaults", "warm start"):
-        against = "optuna-defaults" if case == "good defaults" else "optuna"
-        cells, savings, capped = [], [], False
-        for family in families:
-            if "warm" in case and not has_sisters(family):
-                cells.append("")
-                continue
-            regrets = family.budgeted(case)
-            savings.append(samples := family.savings(regrets, against))
-            is_bound = samples[0] == longest(against, 1) / 10
-            capped |= is_bound
-            saving = f"{samples[0]:.2f} ± {samples[1:].std():.2f}"
-            saving = f"over {samples[0]:g}" if is_bound else saving
-            cells.append(f"{saving} (regret {shown_mean(family, regrets)})")
-        means = np.exp(np.log(savings).mean(axis=0))
-        mean = f"at least {means[0]:.2f}" if capped else f"{means[0]:.2f} ± {means[1:].std():.2f}"
-        print_row(case, *cells, mean)
+    def cell(trainings, family):
+        saving, *samples = family.savings(trainings)
+        is_bound = saving == LONGEST / trainings
+        return f"over {saving:g}" if is_bound else f"{saving:.1f} ± {np.std(samples):.1f}"
+
+    for trainings in (10, 25):
+        print_table("saving", families, {f"`{trainings}x`": functools.partial(cell, trainings)})
+        means = np.exp(np.log([each.savings(trainings) for each in families]).mean(axis=0))
+        print(f"geometric mean: {means[0]:.2f} ± {means[1:].std():.2f}")
 
 
-def print_bad_advice(families):
-    print_head("mean regret", *(family.name for family in families))
-    for case, trainings in [("plain", 9), ("poor defaults", 10), ("misleading warm start", 10)]:
-        cells = [
-            shown_mean(family, family.budgeted(case, 1, trainings))
-            if "warm" not in case or has_sisters(family)
-            else ""
-            for family in families
-        ]
-        print_row(f"{case}, {trainings}x", *cells)
+def print_regrets(families):
+    for budget in BUDGETS:
+        rows = {
+            "Sweeper": lambda f, b=budget: f.own(b),
+            "Optuna": lambda f, b=budget: f.optuna([b]),
+            "random search": lambda f, b=budget: f.regrets(methods.RandomSearch, 25, budgets=[b]),
+        }
+        if budget == 10:
+            rows["one epoch, then the top 3"] = lambda f: f.regrets(methods.OneEpoch, 10)
+            rows["Sweeper, 4 slots"] = lambda f: f.own(10, 4)
+            rows["Optuna, 4 slots"] = lambda f: f.regrets(methods.Optuna, 10, 4)
+        cells = {label: lambda f, row=row: f.shown(row(f)) for label, row in rows.items()}
+        print_table(f"mean regret at `{budget}x`", families, cells)
 
 
-def has_sisters(family):
-    return all(task.space.keys() == family.tasks[0].space.keys() for task in family.tasks)
+def print_peers(families):
+    def cell(kind, family):
+        return family.shown(family.regrets(kind, 10, sweeps=PEER_SWEEPS[family.name]))
+
+    kinds = {"Sweeper": Budgeted, **PEERS}
+    rows = {label: functools.partial(cell, kind) for label, kind in kinds.items()}
+    print_table("mean regret at `10x`", families, rows)
 
 
 def plot(families, path):
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(1, len(families), figsize=(11, 3.6), squeeze=False)
+    figure, axes = pyplot.subplots(1, len(families), figsize=(13, 3), squeeze=False)
     for family, axis in zip(families, axes[0], strict=True):
-        for label, regrets in all_regrets(family, 1).items():
-            means, errors = zip(*map(family.mean, regrets.T), strict=True)
+        columns = {
+            "Sweeper": map(family.own, BUDGETS),
+            "Optuna": family.optuna(BUDGETS).T,
+            "random search": family.regrets(methods.RandomSearch, 25, budgets=BUDGETS).T,
+        }
+        for label, regrets in columns.items():
+            means, errors = zip(*map(family.mean, regrets), strict=True)
             width = 2.5 if label == "Sweeper" else 1
             axis.errorbar(BUDGETS, means, errors, label=label, marker=".", linewidth=width)
-        axis.set(title=family.name, xlabel="budget, in full trainings", xscale="log")
+        axis.set(title=family.name, xlabel="budget, in trainings", xscale="log")
         axis.set_xticks(BUDGETS, map(str, BUDGETS))
         axis.set_ylim(bottom=0)
         axis.minorticks_off()
     axes[0, 0].set_ylabel("mean regret (lower is better)")
-    figure.legend(*axis.get_legend_handles_labels(), loc="upper center", ncols=5, frameon=False)
-    figure.tight_layout(rect=(0, 0, 1, 0.93))
-    figure.savefig(path, dpi=100)
+    figure.legend(*axis.get_legend_handles_labels(), loc="upper center", ncols=3, frameon=False)
+    figure.tight_layout(rect=(0, 0, 1, 0.92))
+    figure.savefig(path, dpi=90)
 
 
 def main():
-    tables = {"savings": print_savings, "advice": print_bad_advice, "regrets": print_regrets}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, required=True, help="the folder of learning curves")
-    parser.add_argument("--sweeps", type=int, default=100, help="for each cell")
+    parser.add_argument("--sweeps", type=int, help="for each cell")
     parser.add_argument("--families", nargs="+", choices=search_tasks.FAMILIES)
-    parser.add_argument("--tables", nargs="*", choices=tables, default=list(tables))
+    parser.add_argument("--peers", action="store_true", help="run Syne Tune, NePS and Optuna's GP")
     parser.add_argument("--tuning", action="store_true", help="use the tasks meant for tuning")
     parser.add_argument("--cache", type=Path, help="keeps each sweep's results for later runs")
     parser.add_argument("--plot", type=Path, help="an image of regret against budget to write")
@@ -251,12 +180,15 @@ def main():
     if arguments.cache:
         search_tasks.cache = arguments.cache / ("tuning" if arguments.tuning else "")
         search_tasks.cache.mkdir(parents=True, exist_ok=True)
+    load = functools.partial(search_tasks.load, arguments.data, tuning=arguments.tuning)
     families = [
-        Family(name, search_tasks.load(arguments.data, name, arguments.tuning), arguments.sweeps)
+        Family(name, load(name), arguments.sweeps or SWEEPS[name])
         for name in arguments.families or search_tasks.FAMILIES
     ]
-    for name in arguments.tables:
-        tables[name](families)
+    if arguments.peers:
+        print_peers(families)
+    print_savings(families)
+    print_regrets(families)
     if arguments.plot:
         plot(families, arguments.plot)
 

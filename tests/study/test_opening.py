@@ -7,8 +7,9 @@ from pathlib import Path
 import optuna
 import pytest
 
+from sweeper import load_study
 from sweeper.access.opening import open_study
-from sweeper.access.reading import is_running, load_study, read_study
+from sweeper.access.reading import is_running, read_study
 from sweeper.config.loading import settings_from
 from sweeper.errors import ConfigError
 from sweeper.study import study_dirs

@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from sweeper import load_study
 from sweeper.access.opening import open_study
-from sweeper.access.reading import find_folder, load_study, read_study, recall
+from sweeper.access.reading import find_folder, read_study, recall
 from sweeper.config.loading import load_config, settings_from
 from sweeper.errors import ConfigError
 from sweeper.study.manifest import Origin
