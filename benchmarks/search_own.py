@@ -55,6 +55,10 @@ class Budgeted(Method):
     def get_trials(self, deepcopy=False):
         return self._trials
 
+    @property
+    def runs(self):
+        return [training.run for training in self._trainings]
+
     def start(self, now):
         if not self._scheduler.demand():
             return None
