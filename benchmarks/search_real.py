@@ -67,7 +67,7 @@ def main():
             )
             print(
                 f"{family} {task.name}: {same} of {len(study.trials)} trials are the same; the best"
-                f" is {study.best_value:.5f}, and {min(v for _, v, _ in results):.5f} when simulated",
+                f" is {study.best_value:.5f}, and {min(r[1] for r in results):.5f} when simulated",
                 flush=True,
             )
 

@@ -22,8 +22,10 @@ from sweeper.search.points import Point, Points, count_values
 
 PRICE = 0.5
 """What all that is left of the budget is worth, as a score."""
-LATER_COSTS = 0.17
+LATER_COSTS = 0.1
 """The chance that a trial goes on from a milestone to its end, at which that cost is counted."""
+HANDICAP = 0.22
+"""A new trial counts as this much worse, since the model learns more from the later milestones."""
 HOPE = 2.6
 """A trial is out of the race if it is this many standard deviations behind the best result."""
 OPTIMISM = 0.3
@@ -99,7 +101,9 @@ class Priorities:
         """The priorities of these trials, and last that of a new one. `left` is their budget."""
         forecast, costs = self._fit(), self._costs
         prospects = [self._prospects[each.number] for each in trainings]
-        prospects.append(Prospect(-1, forecast.new_mean, math.sqrt(forecast.new_variance)))
+        prospects.append(
+            Prospect(-1, forecast.new_mean + HANDICAP, math.sqrt(forecast.new_variance))
+        )
         level, mean, deviation = np.array(prospects).T[:, :, None]
         plans = np.array([costs.plan_of(each) for each in [*trainings, None]])
         rest, end, length, first, per_step = plans.T[:, :, None]

@@ -26,9 +26,9 @@ LATER_WEIGHT = 1.4
 few best scores."""
 
 # What each regression expects before it has seen a trial. These are means and standard deviations.
-LEAD_KEPT = 0.85, 0.33
+LEAD_KEPT = 1.0, 0.33
 """The share of its lead over the others that a trial keeps until the next milestone."""
-CHANGE_KEPT = 0.25, 0.13
+CHANGE_KEPT = 0.15, 0.13
 """The share of its last change that it repeats."""
 ERROR = 0.36
 """The first regression's error. Each later one expects `ERROR_DECAY` times the one before it."""
@@ -42,7 +42,7 @@ LENGTH_SCALE, LINEAR = 0.5, 7.0
 LARGEST_SETBACK = 1.1
 """A trial that fails or collapses counts as falling back by this much, so it is no outlier."""
 
-CAUTION = 0.2
+CAUTION = 0.1
 FAILED = 4.0
 """The score of a trial that has failed."""
 _MOST_EXAMPLES = 60

@@ -88,8 +88,9 @@ class CurveSampler(BaseSampler):
         if trial.number not in self._plans:
             self._plans[trial.number] = self._plan(study, trial.number)
         planned, position = self._plans[trial.number].get(param_name, (None, 0.0))
-        if trial.number == 0 and not (self._refused or count_choices(param_distribution)):
-            position = 0.5  # The first trial may set the unit of the budget, so it is typical.
+        sets_the_unit = trial.number == 0 and not self._max_step
+        if sets_the_unit and not (self._refused or count_choices(param_distribution)):
+            position = 0.5
         elif planned is None or count_choices(planned) != count_choices(param_distribution):
             generator = self._generator(trial.number, zlib.crc32(ascii(param_name).encode()))
             position = float(_at_random(generator, [param_distribution], 1)[0, 0])

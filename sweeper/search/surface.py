@@ -12,7 +12,7 @@ from sweeper.search.curves import Array
 from sweeper.search.forecast import Forecast
 from sweeper.search.points import Points
 
-LENGTH_SCALE = 0.6
+LENGTH_SCALE = 0.7
 """Over this share of a range the score is expected to change, in a space of seven parameters."""
 LINEAR = 0.3
 """The variance of the score's slope across a range."""
@@ -33,7 +33,7 @@ def fit_to_forecast(space: Points, forecast: Forecast) -> Surface:
     order = np.argsort(scores, kind="stable")
     kept = np.append(order[:half], np.sort(order[half:])[-half:])
     running = np.flatnonzero(~forecast.is_known)[-half:]
-    noises = NOISE * (1 + np.append(doubt[kept], np.zeros(len(running))))
+    noises = NOISE * (1 + np.append(doubt[kept], np.zeros(len(running))) / 2)
     return Surface(space.only(np.append(known[kept], running)), scores[kept], noises)
 
 

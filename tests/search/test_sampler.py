@@ -92,7 +92,7 @@ def test_a_seed_gives_the_same_draws_also_to_a_new_sampler():
     assert paused_study(bowl, 2, seed=4).trials[1].params != whole.trials[1].params
 
 
-def test_the_first_trial_is_the_middle_of_the_space():
+def test_a_first_trial_that_sets_the_unit_is_the_middle_of_the_space():
     assert paused_study(bowl, 1).trials[0].params == {"rate": pytest.approx(1e-3), "width": 30}
 
 
