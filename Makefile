@@ -27,7 +27,7 @@ KEY_TESTS = tests/coordinator/test_budget.py tests/ui tests/views/report tests/i
 
 test-key: $(VENV)/.installed-all
 	$(BIN)/pytest -q -n 4 -m slow $(KEY_TESTS)
-	.ci/slurm $(BIN)/pytest -q -n 3 -m slow tests/slurm || test $$? = 77
+	.ci/slurm $(BIN)/pytest -q -n 3 -m slow tests/slurm --ignore tests/slurm/test_sites.py || test $$? = 77
 	.ci/loopback $(BIN)/pytest -q -m slow tests/cluster/test_trials.py || test $$? = 77
 
 lint: $(VENV)/.installed

@@ -32,7 +32,7 @@ from sweeper.running.sweep import Options, run_sweep
 from sweeper.study.manifest import Origin
 from sweeper.study.record import Outcome
 from sweeper.views import events
-from sweeper_workers.system import CAN_FORK, LINUX, cgroups, cuda_checkpoint
+from sweeper_workers.system import CAN_FORK, LINUX, cgroups, cuda_checkpoint, memory
 
 _PACKAGES = ("sweeper-hpo", "optuna", "torch")
 _LEAST_SHARED_MEMORY = 512 * 2**20
@@ -155,7 +155,9 @@ class SweepChecks:
 
     def _check_promises(self, gpus: Sequence[str]) -> Iterator[Check]:
         first = ["fp16"] if self._has_torch and not gpus else []
-        probes = [*first, "leak", "after leak", "too large", "fault", *["healthy"] * (1 + _TIMED)]
+        can_run_out = bool(gpus) or memory.is_measurable()
+        large = "too large" if can_run_out else "healthy"
+        probes = [*first, "leak", "after leak", large, "fault", *["healthy"] * (1 + _TIMED)]
         trials = self._sweep("promises", probes, gpus)
         if len(trials) < len(probes):
             raise SweeperError(f"it ended after {counted(len(trials), 'trial')}")
@@ -167,7 +169,8 @@ class SweepChecks:
             yield Check("an fp16 step", "skipped", "torch is not installed")
         yield _check_leak(leak, after_leak)
         out_of_memory = Outcome.GPU_OOM if gpus else Outcome.HOST_OOM
-        yield _expect("running out of memory is named", (too_large, out_of_memory))
+        if can_run_out:
+            yield _expect("running out of memory is named", (too_large, out_of_memory))
         kind, outcome = (
             ("device-side assert", Outcome.DEVICE_FAULT) if gpus else ("segfault", Outcome.CRASH)
         )
@@ -201,7 +204,7 @@ class SweepChecks:
             "n_jobs": jobs,
             "gpus": list(gpus) or "none",
             "preload": ["torch"] if self._has_torch and CAN_FORK else "auto",
-            "trial_memory": None if gpus else _HOST_LIMIT,
+            "trial_memory": _HOST_LIMIT if memory.is_measurable() and not gpus else None,
             "trial_timeout": _TIMEOUT,
             "max_failures": 0,
             "quiet": True,
@@ -224,6 +227,9 @@ def _check_machine(machine: dict[str, Any]) -> Iterator[Check]:
             detail = f"{show_size(shared)} is little for data loaders and NCCL"
             fix = "enlarge /dev/shm, as with `docker run --shm-size=8g`"
             yield Check("shared memory", "warning", detail, fix)
+    if not memory.is_measurable():
+        detail = "the kernel does not tell what memory processes share, as in a gVisor sandbox"
+        yield Check("trial_memory", "warning", detail, "leave it out, as it is refused here")
     if silent := machine["silent_gpus"]:
         fix = "see `nvidia-smi` and `dmesg`; a lost GPU needs a reset"
         yield Check("GPUs", "warning", f"NVML cannot reach {counted(silent, 'GPU')}", fix)

@@ -24,7 +24,7 @@ from zmq.utils.monitor import recv_monitor_message
 from sweeper.errors import ConfigError
 from sweeper.launchers import base, remote
 from sweeper.launchers.base import Crowded, GpuAllocation, LauncherFailed, LauncherNotice, Lost
-from sweeper.launchers.local import LocalLauncher
+from sweeper.launchers.local import LocalLauncher, check_limits
 from sweeper.launchers.remote import AgentSetup, Dispatch, Relayed
 from sweeper.resources.gpus import MASK, find_gpus
 from sweeper_workers import protocol
@@ -127,6 +127,7 @@ class Agent:
     ) -> None:
         """`cores` is one slot's share, and `path` is where this node's Python has its libraries."""
         job = setup.job
+        check_limits(job.limits, machine="")
         if setup.python != sys.executable:
             job = job.model_copy(update={"sys_path": path_on_node(job.sys_path, path)})
         needs = replace(setup.needs, jobs=1, gpus=() if on_gpus else "none")
@@ -136,6 +137,8 @@ class Agent:
 
     def handle_order(self, dispatch: Dispatch) -> None:
         if isinstance(dispatch.order, Start):
+            if dispatch.order.limits:  # `sweep set` may have changed them.
+                check_limits(dispatch.order.limits, machine="")
             self.running.add(dispatch.order.token)
             self._launcher.start(dispatch.order, dispatch.slot.allocation)
         else:

@@ -23,6 +23,8 @@ class ResourceRequest:
     preload: Literal["auto", "none"] | tuple[str, ...]
     shares_gpus: bool = False
     """The scheduler decides how many trials a GPU holds, and each may have all of it."""
+    requires_gpus: bool = False
+    """The user has set `gpus_per_trial`, so `gpus: auto` must not come to mean the CPU."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from sweeper.launchers.base import (
     ResourceRequest,
 )
 from sweeper.launchers.forkserver import ForkServerClient
+from sweeper.launchers.job_ids import AttemptJobIds
 from sweeper.resources.gpus import (
     find_gpus,
     masks_for,
@@ -33,7 +34,7 @@ from sweeper.resources.gpus import (
     placements,
     plan_jobs,
 )
-from sweeper_workers.protocol.job import Command, Job
+from sweeper_workers.protocol.job import Command, Job, Limits
 from sweeper_workers.protocol.orders import (
     AttemptOrder,
     Ended,
@@ -63,6 +64,15 @@ _OF_ANOTHER_LAUNCHER = (
 """With these, Lightning and others would take a trial for one rank of the sweep's own job."""
 _TASK_LAUNCHERS = ("srun", "mpirun", "mpiexec")
 """As a trial's command, these need to know how many tasks the job has."""
+
+
+def check_limits(limits: Limits, machine: str = "this machine ") -> None:
+    """Refuses a limit that supervisors cannot enforce here. An agent's caller names the machine."""
+    if limits.memory and not memory.is_measurable():
+        raise ConfigError(
+            f"{machine}cannot enforce `trial_memory`, because its kernel does not tell what memory "
+            "a trial's processes share, as in a gVisor sandbox: remove that setting"
+        )
 
 
 @dataclass
@@ -107,6 +117,11 @@ class LocalLauncher:
         self._needs = needs
         self._cores = cores or cgroups.usable_cores()
         self._gpus = find_gpus(needs.gpus, self._environ)
+        if needs.requires_gpus and needs.gpus == "auto" and not self._gpus:
+            raise ConfigError(
+                "gpus_per_trial: no NVIDIA GPU was found (see `sweep doctor`); list other GPUs "
+                "under `gpus`, or set `gpus: none` to run on the CPU"
+            )
         self._events: list[LauncherEvent] = []
         self._supervisors: list[_Supervisor] = []
         self._orphans: list[tuple[_Booking, Lost]] = []
@@ -118,7 +133,9 @@ class LocalLauncher:
         self.resize(needs.jobs)
 
     def open(self, job: Job, context: LaunchContext) -> None:
+        check_limits(job.limits)
         self._job = job
+        self._job_ids = AttemptJobIds(self._environ, job.env, context.scratch)
         self._fork_server = ForkServerClient(
             job, context, self._needs.preload, self._environment(job), self._on_event
         )
@@ -161,6 +178,7 @@ class LocalLauncher:
     def start(self, order: Start, allocation: GpuAllocation) -> None:
         """On a cluster, Ray or Slurm has chosen the `allocation`."""
         self._must_ask_nvml = True
+        order = order.model_copy(update={"env": order.env | self._job_ids.for_next_attempt()})
         if allocation.gpus:
             share = order.gpu_share or self._needs.gpus_per_trial
             self._fork_server.masks = masks_for(allocation.gpus, {**self._environ, **self._job.env})
@@ -230,7 +248,7 @@ class LocalLauncher:
             for name, value in self._environ.items()
             if not any(fnmatchcase(name, pattern) for pattern in hidden)
         }
-        environment = {"PYTHONFAULTHANDLER": "1", **inherited, **job.env}
+        environment = {"PYTHONFAULTHANDLER": "1", **inherited, **job.env, **self._job_ids.shared}
         if self._needs.gpus == "none":
             environment |= masks_for((), environment)
         share = max(1, self._cores // (self.jobs * job.ranks))

@@ -262,8 +262,9 @@ class SlotShape:
 
     @classmethod
     def of(cls, needs: ResourceRequest, nodes: Iterable[Resources]) -> SlotShape:
-        """As on one machine, `gpus: auto` means the CPU where there is no GPU."""
-        on_gpus = needs.gpus != "none" and any(node.get("GPU") for node in nodes)
+        """As on one machine, `gpus: auto` means the CPU if no GPU is there or required."""
+        has_gpus = any(node.get("GPU") for node in nodes)
+        on_gpus = needs.gpus != "none" and (needs.requires_gpus or has_gpus)
         return cls(needs.ranks, needs.gpus_per_trial if on_gpus else 0)
 
     def __str__(self) -> str:

@@ -32,12 +32,21 @@ _TIME_TO_ANSWER = 120.0
 _TIME_TO_COME_BACK = 60.0
 _TIME_TO_CANCEL = 20.0
 _PASSING_TROUBLE = re.compile(r"Unable to contact|timed out|temporarily|Zero Bytes|try again", re.I)
-_NEVER_STARTS = re.compile(r"BadConstraints|NeverSatisfied|Invalid(Account|QOS)|Max\w+PerJob")
+_NO_NODE = re.compile(r"node.* (not available|busy)", re.I)
+_NEVER_STARTS = re.compile(r"NeverSatisfied|InvalidAccount|ReservationDeleted")
+_NEVER_IN_THIS_PARTITION = re.compile(
+    r"BadConstraints|Partition(Config|NodeLimit|TimeLimit)|use this partition|InvalidQOS"
+    r"|(Account|QOS)NotAllowed|Max\w+Per(Job|Node|Limit)|QOSMin"
+)
+"""Limits on one job. Those on a user or a group pass when other jobs end."""
 _ENDED = (
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"),
     *("PREEMPTED", "TIMEOUT", "FORGOTTEN"),  # The last is ours, for a job that is no longer listed.
 )
 _GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
+_READ_BY_US = (*_GPU_OPTIONS, "gres", "cpus-per-gpu", "partition", "job-name")
+"""The request depends on these options, so also on the `SBATCH_*` variables that give them."""
+_EMPTY_JOB = ("--parsable", "--begin=now+600", "--output=/dev/null", "--wrap=true")
 
 # A job inherits the environment. These describe an enclosing job or this machine, would change
 # what the commands do or print, or hold a password that trials have no use for.
@@ -46,7 +55,7 @@ _NOT_PASSED_ON = (
     *("SBATCH_WAIT", "SBATCH_ARRAY_INX", "SBATCH_CLUSTERS", "SBATCH_ERROR"),
     *("*_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "SWEEPER_STORAGE"),
 )
-_NEEDED_BY_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+_NEEDED_BY_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_HINT")
 
 # `read` returns when the coordinator has closed its end or has died.
 _CANCEL_AT_END = """read -r _
@@ -66,6 +75,8 @@ class JobInfo:
     node: str | None = None
     time_left: float = math.inf
     time_limit: float = math.inf
+    partitions: str = ""
+    """Their names, with commas between."""
 
     @property
     def is_pending(self) -> bool:
@@ -75,10 +86,12 @@ class JobInfo:
     def has_ended(self) -> bool:
         return self.state in _ENDED
 
-    @property
-    def can_never_start(self) -> bool:
-        is_over_limit = self.reason in ("PartitionTimeLimit", "PartitionConfig")
-        return self.is_pending and bool(is_over_limit or _NEVER_STARTS.search(self.reason))
+    def can_never_start(self, time_limits: Mapping[str, float]) -> bool:
+        """Slurm gives the reason for only one of a job's partitions, and another may run it."""
+        limits = [time_limits.get(name, math.inf) for name in self.partitions.split(",")]
+        has_no_other = len(limits) == 1 or self.time_limit > max(limits)
+        is_shut_out = has_no_other and _NEVER_IN_THIS_PARTITION.search(self.reason)
+        return self.is_pending and bool(is_shut_out or _NEVER_STARTS.search(self.reason))
 
     def describe(self) -> str:
         return f"pending ({self.reason})" if self.is_pending else "starting"
@@ -98,16 +111,34 @@ class SlurmCommands:
             name: value
             for name, value in os.environ.items()
             if name in _NEEDED_BY_SLURM or not any(fnmatchcase(name, p) for p in _NOT_PASSED_ON)
-        }
+        } | _chosen_cluster()
+        variables = {option: f"SBATCH_{option.upper().replace('-', '_')}" for option in _READ_BY_US}
+        given = {option: self._environment.pop(name, "") for option, name in variables.items()}
+        options = {option: value for option, value in given.items() if value} | dict(options)
         self._user = f"--user={os.getuid()}"
         self._held: list[int] = []
         self._prefix = str(options.get("job-name", "sweep"))
         options = {key: value for key, value in options.items() if key not in ("setup", "job-name")}
-        self.on_gpus = needs.gpus != "none" and (_names_gpus(options) or self._has_gpus(options))
+        listing = self._ask_at_start("sinfo", "--noheader", "--all", "--format=%P|%l|%G")
+        partitions = [line.split("|") for line in listing.splitlines() if line.count("|") == 2]
+        self.time_limits = {name.rstrip("*"): seconds_in(limit) for name, limit, _ in partitions}
+        """By partition, in seconds."""
+        with_gpus = sorted({name for name, _, resources in partitions if _lists_gpus(resources)})
+        has_gpus = _names_gpus(options) or any(_is_used(name, options) for name in with_gpus)
+        self.on_gpus = needs.gpus != "none" and (has_gpus or needs.requires_gpus)
         self.slots_per_job = trials_per_gpu(needs.gpus_per_trial) if self.on_gpus else 1
         gpus = math.ceil(needs.gpus_per_trial) if self.on_gpus else 0
         self._request = sbatch_arguments(options, cpus=needs.ranks * self.slots_per_job, gpus=gpus)
-        self._ask_at_start("sbatch", "--test-only", *self._request, "--wrap=true")
+        try:
+            self._check_request()
+        except ConfigError as error:
+            if has_gpus or not self.on_gpus:
+                raise
+            those = ", ".join(name.rstrip("*") for name in with_gpus) or "there are none"
+            raise ConfigError(
+                f"{error}\n`gpus_per_trial` is set, and the partition has no GPUs: set `partition` "
+                f"to one that has ({those}), or set `gpus: none` to run on the CPU"
+            ) from None
 
     @contextlib.contextmanager
     def owning_jobs(self, study: Path, cwd: str) -> Iterator[None]:
@@ -142,18 +173,15 @@ class SlurmCommands:
             f"--output={str(log).replace('%', '%%')}",
         )
         answer = self._run("sbatch", *self._request, *ours, "/dev/stdin", key, text=script)
-        # A site's wrapper may print a greeting first.
-        if not (ids := re.findall(r"^(\d+)(?:;.*)?$", answer, re.MULTILINE)):
-            raise SlurmError(f"sbatch gave no job id: {answer}")
-        return str(ids[-1])
+        return _job_id_in(answer)
 
     def list_jobs(self) -> dict[str, JobInfo]:
         """This run's jobs by id, with those that have ended in the last minutes."""
-        query = (f"--name={self._name}", "--states=all", "--format=%i|%T|%N|%L|%l|%r")
-        rows = (line.split("|", 5) for line in self._squeue(*query) if line.count("|") >= 5)
+        query = (f"--name={self._name}", "--states=all", "--format=%i|%T|%N|%L|%l|%P|%r")
+        rows = (line.split("|", 6) for line in self._squeue(*query) if line.count("|") >= 6)
         return {
-            id: JobInfo(state, reason, node or None, seconds_in(left), seconds_in(limit))
-            for id, state, node, left, limit, reason in rows
+            id: JobInfo(state, reason, node or None, seconds_in(left), seconds_in(limit), queues)
+            for id, state, node, left, limit, queues, reason in rows
         }
 
     def cancel(self, ids: Sequence[str]) -> None:
@@ -166,15 +194,17 @@ class SlurmCommands:
         if ids := [id for id, _, name in rows if ours.fullmatch(name) and name != self._name]:
             self.cancel(ids)
 
-    def _has_gpus(self, options: Mapping[str, Any]) -> bool:
-        """As on one machine, `gpus: auto` means the CPU where there is no GPU."""
-        named = options.get("partition") or os.environ.get("SBATCH_PARTITION")
-        listing = self._ask_at_start("sinfo", "--noheader", "--all", "--format=%P|%G")
-        for partition, _, resources in (line.partition("|") for line in listing.splitlines()):
-            is_used = partition.rstrip("*") in named.split(",") if named else "*" in partition
-            if is_used and _lists_gpus(resources):
-                return True
-        return False
+    def _check_request(self) -> None:
+        try:
+            self._ask_at_start("sbatch", "--test-only", *self._request, "--wrap=true")
+        except ConfigError as error:
+            if not _NO_NODE.search(str(error)):
+                raise
+            # That test also fails while the fitting nodes are down or drained. A real submission
+            # fails only if there are none, but Slurm does not look at the nodes for a held job.
+            request = [word for word in self._request if word != "--hold"]
+            with contextlib.suppress(SlurmError):  # If this job is left, it ends by itself.
+                self.cancel([_job_id_in(self._ask_at_start("sbatch", *request, *_EMPTY_JOB))])
 
     def _ask_at_start(self, *command: str) -> str:
         deadline = time.monotonic() + _TIME_TO_COME_BACK
@@ -183,7 +213,7 @@ class SlurmCommands:
                 return self._run(*command)
             except SlurmError as error:
                 if time.monotonic() > deadline or not _PASSING_TROUBLE.search(str(error)):
-                    asked = " ".join(word for word in command if word != "--wrap=true")
+                    asked = " ".join(word for word in command if word not in _EMPTY_JOB)
                     raise ConfigError(f"slurm: {error}\nThe command was: {asked}") from None
             time.sleep(3)
 
@@ -216,8 +246,11 @@ def sbatch_arguments(options: Mapping[str, Any], *, cpus: int, gpus: int) -> lis
         asked.setdefault("cpus-per-task", cpus)
     if gpus and not _names_gpus(asked):
         asked["gres"] = ",".join(filter(None, [asked.get("gres"), f"gpu:{gpus}"]))
+    # One task is the default, and some sites refuse the option. Only this one cannot do without.
+    if asked.get("gpus-per-task"):
+        asked.setdefault("ntasks", 1)
     # A lost job is replaced by a new one, so Slurm must not bring the old one back as well.
-    asked |= {"nodes": 1, "ntasks": 1, "no-requeue": True}
+    asked |= {"nodes": 1, "no-requeue": True}
     return [
         f"--{name}" if value is True else f"--{name}={value}"
         for name, value in asked.items()
@@ -231,6 +264,32 @@ def seconds_in(text: str) -> float:
         return math.inf
     days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def _job_id_in(answer: str) -> str:
+    """A site's wrapper may print a greeting first."""
+    if not (ids := re.findall(r"^(\d+)(?:;.*)?$", answer, re.MULTILINE)):
+        raise SlurmError(f"sbatch gave no job id: {answer}")
+    return str(ids[-1])
+
+
+def _chosen_cluster() -> dict[str, str]:
+    """The variable with which every command goes to the cluster that `sbatch` would go to."""
+    for name in ("SLURM_CLUSTERS", "SBATCH_CLUSTERS"):
+        if cluster := os.environ.get(name):
+            if "," in cluster or cluster.lower() == "all":
+                raise ConfigError(
+                    f"slurm: {name} is {cluster!r}, and job ids are unique only within a cluster; "
+                    "set it to one cluster"
+                )
+            return {"SLURM_CLUSTERS": cluster}
+    return {}
+
+
+def _is_used(partition: str, options: Mapping[str, Any]) -> bool:
+    """`sinfo` marks the default partition with a star."""
+    named = options.get("partition")
+    return partition.rstrip("*") in str(named).split(",") if named else partition.endswith("*")
 
 
 def _names_gpus(options: Mapping[str, Any]) -> bool:

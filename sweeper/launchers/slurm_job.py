@@ -46,6 +46,14 @@ except ImportError as error:
 main(*sys.argv[1:])
 """
 
+# The trap also fires within sourced files, such as conda's and Lmod's, where commands may fail.
+_ON_ERROR = """\
+sweeper_status=$?
+if [ ${#BASH_SOURCE[@]} -le 1 ]; then
+    echo "setup failed with status $sweeper_status: $BASH_COMMAND" >&2
+    exit 1
+fi"""
+
 
 class Addresses(Message):
     """How a job finds the launcher. It holds keys, so only its owner may read the file."""
@@ -85,7 +93,7 @@ def batch_script(setup: Sequence[str], addresses: Path) -> str:
     lines = [
         "#!/bin/bash",
         "sweeper_key=$1; shift",  # A file that `setup` sources would take it for its own argument.
-        """trap 'echo "setup failed with status $?: $BASH_COMMAND" >&2; exit 1' ERR""",
+        f"trap {shlex.quote(_ON_ERROR)} ERR",
         *setup,
         "trap - ERR",
         f"sweeper_python=$(command -v {python} || echo python3)",

@@ -452,7 +452,7 @@ class SlurmLauncher(RemoteLauncher):
             if info.has_ended and not (job.peer and info.state == "FORGOTTEN"):
                 self._on_gone(job, now)
                 self._conclude(job)
-            elif info.can_never_start:
+            elif info.can_never_start(self._slurm.time_limits):
                 self._fail(ConfigError(f"slurm: {job} can never start: {info.reason}"))
 
     def _report_queue(self) -> None:

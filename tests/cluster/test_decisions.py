@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -6,6 +7,7 @@ from hypothesis import strategies as st
 
 from sweeper import ConfigError
 from sweeper.launchers.agent import SharedFiles, path_on_node
+from sweeper.launchers.base import ResourceRequest
 from sweeper.launchers.ray_launcher import SlotShape, portable, slots_to_hold
 from sweeper_workers.protocol.job import Endpoint, Job, Reference
 
@@ -26,6 +28,12 @@ counts = st.integers(0, 200)
 )
 def test_a_node_holds_what_both_its_cpus_and_its_gpus_allow(shape, node, fits, cores):
     assert (shape.fits(node), shape.cores(node)) == (fits, cores)
+
+
+def test_required_gpus_are_asked_for_though_no_node_has_any():
+    needs = ResourceRequest("auto", "auto", 1, 1, "auto")
+    assert SlotShape.of(needs, [{"CPU": 4}]) == SlotShape(1, 0)
+    assert SlotShape.of(replace(needs, requires_gpus=True), [{"CPU": 4}]) == SlotShape(1, 1)
 
 
 @given(capacity=counts, free=counts, placed=counts, used=counts)

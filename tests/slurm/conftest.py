@@ -1,6 +1,7 @@
 import fcntl
 import os
 import subprocess
+import uuid
 from typing import NamedTuple
 
 import pytest
@@ -33,6 +34,12 @@ class Slurm:
         done = subprocess.run(command, capture_output=True, text=True, **options)
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
+
+    def partition(self, *options):
+        """A partition of this test's own."""
+        name = f"p{uuid.uuid4().hex[:8]}"
+        self.run("scontrol", "create", f"PartitionName={name}", *options)
+        return name
 
     def submit(self, *options, script="#!/bin/sh\nexec sleep 600"):
         return self.run("sbatch", "--parsable", *options, input=script)

@@ -17,6 +17,8 @@ from tests.project import REPOSITORY, wait_until
 
 pytestmark = pytest.mark.slow
 
+TELLS_JOB = "export JOB=$SLURM_JOB_ID"
+
 # It answers SIGTERM as trainers do, by returning a value that must not count.
 WAITS_FOR_GO = """
     import json, os, signal, time
@@ -31,7 +33,7 @@ WAITS_FOR_GO = """
         with trial.checkpoint() as folder:
             (folder / "count").write_text(str(count))
         (trial.dir / "env").write_text(json.dumps(dict(os.environ)))
-        Path(f"running {trial.number} {count} {os.environ['SLURM_JOB_ID']} {os.getpid()}").touch()
+        Path(f"running {trial.number} {count} {os.environ.get('JOB')} {os.getpid()}").touch()
         while not (Path("go").exists() or stops):
             time.sleep(0.02)
         return -1 if stops else count
@@ -61,10 +63,24 @@ def environment(project, number):
     return json.loads((project.path / f"sweeps/demo/trials/{number:04d}/files/env").read_text())
 
 
+def test_a_checkpoint_named_after_the_job_belongs_to_one_trial(project, slurm):
+    """The script trains twice: directly, and as a step of the job, which needs the real id."""
+    script = """
+        echo >> "saved-$SLURM_JOB_ID"
+        srun sh -c 'echo >> "saved-$SLURM_JOB_ID"; echo >> "saved-$SLURM_JOBID"'
+        echo "epochs: $(wc -l < "saved-$SLURM_JOB_ID")"
+    """
+    project.write("job.sh", script)
+    settings = {"metric": "epochs", "direction": "minimize", "space": {"x": [1]}, "n_trials": 3}
+    trials = project.run(command="bash -e job.sh {x}", slurm={}, **settings)
+    assert [trial["values"] for trial in trials] == [[3]] * 3
+    assert len(slurm.ids("all")) == 1
+
+
 def test_trials_on_declared_gpus_go_on_after_pre_emption_and_scancel(project, slurm, monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "9")  # As if the sweep itself ran in a job.
     awkward = "$(touch injected); 'a' \"b\""
-    options = {"comment": awkward, "setup": ["export API_TOKEN=hunter2"]}
+    options = {"comment": awkward, "setup": ["export API_TOKEN=hunter2", TELLS_JOB]}
     options["partition"] = slurm.gpu_partition()
     project.config(WAITS_FOR_GO, slurm=options, n_jobs=3, n_trials=3)
     sweep = project.start()
@@ -172,10 +188,10 @@ def test_failures_are_diagnosed_and_idle_jobs_given_back_though_slurms_commands_
 def test_a_command_moves_on_from_a_job_that_is_near_its_time_limit(project, slurm):
     script = """
         import os, pathlib, time
-        pathlib.Path(f"running 0 0 {os.environ['SLURM_JOB_ID']} {os.getpid()}").touch()
+        pathlib.Path(f"running 0 0 {os.environ['JOB']} {os.getpid()}").touch()
         while not pathlib.Path("go").exists():
             time.sleep(0.02)
-        print("job:", os.environ["SLURM_JOB_ID"])
+        print("job:", os.environ["JOB"])
     """
     project.write("train.py", script)
     # Slurm counts in minutes, so its clock is put forward: every job has one second left.
@@ -190,7 +206,7 @@ def test_a_command_moves_on_from_a_job_that_is_near_its_time_limit(project, slur
     project.write("told", "")
     command = [sys.executable, "train.py", "{x}"]
     settings = {"metric": "job", "direction": "minimize", "space": {"x": [1]}, "n_trials": 2}
-    project.config(command=command, slurm={"time": 5}, **settings)
+    project.config(command=command, slurm={"time": 5, "setup": TELLS_JOB}, **settings)
     sweep = project.start(env=os.environ | {"PATH": f"{project.path}/bin:{os.environ['PATH']}"})
     started(project, sweep, 1)
     # The launcher asks a second time only after it has acted on the first answer.

@@ -131,6 +131,8 @@ class Freezer:
         locked = () if self._moved else files.locked_by(members)
         if not signals.SUSPEND or (order.on_gpu and not LINUX):
             self._refuse("this system cannot suspend it")
+        elif processes.HIDES_LOCKS_OR_HANDLERS:
+            self._refuse("this sandbox does not show whether it holds a lock or has set an alarm")
         elif path := next((p for p in locked if not Path(p).is_relative_to(self._study)), None):
             self._refuse(f"it has locked {path}, which the next trial may wait for")
         elif not self._moved and any(map(signals.handles_alarm, members)):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import os
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -18,6 +20,13 @@ _COPIED_BY_LIBRARIES = 64 * 2**20
 """An allowance for the preloaded memory that any trial copies, just by using its libraries."""
 CUDA_CONTEXT_SIZE = 500 * 2**20
 """An allowance for what a CUDA context takes, which torch does not count and NVML often hides."""
+_SHOWS_SHARING = os.path.exists("/proc/self/smaps_rollup")
+"""gVisor passes for Linux, but does not tell which pages a process shares with another."""
+
+
+def is_measurable() -> bool:
+    """Whether `of_tree` is exact enough for a limit. Other systems do not fork, so share little."""
+    return _SHOWS_SHARING or not LINUX
 
 
 def anonymous(pid: int) -> int:
@@ -27,6 +36,9 @@ def anonymous(pid: int) -> int:
             return int(psutil.Process(pid).memory_info().rss)
         with open(f"/proc/{pid}/statm", "rb", 0) as file:
             _, resident, backed, *_ = file.read(256).split()
+        if not int(backed):  # gVisor leaves this figure out.
+            sizes = re.findall(rb"\nAnonymous: +(\d+)", Path(f"/proc/{pid}/smaps").read_bytes())
+            return 1024 * sum(map(int, sizes))
         return (int(resident) - int(backed)) * mmap.PAGESIZE
     except (OSError, ValueError, psutil.Error):
         return 0
@@ -35,11 +47,11 @@ def anonymous(pid: int) -> int:
 def of_tree(pids: Iterable[int], inherited: int, *, counts_copies: bool) -> int:
     """What a family of processes holds beyond the `inherited` bytes that it began with.
 
-    What its members share through `fork` counts once. With `counts_copies`, inherited memory also
-    counts once they have copied it by writing to it. That is slower to measure.
+    What its members share through `fork` counts once, if `is_measurable`. With `counts_copies`,
+    inherited memory also counts once they have copied it by writing to it. That is slower.
     """
     pids = list(pids)
-    if not LINUX or (len(pids) == 1 and not counts_copies):
+    if not _SHOWS_SHARING or (len(pids) == 1 and not counts_copies):
         return sum(map(anonymous, pids)) - inherited
     private, shared = 0, {}
     for pid in pids:
