@@ -36,7 +36,7 @@ from sweeper.coordinator.trial_requests import answer
 from sweeper.coordinator.trial_store import CANCELLED, refuse_jobs_with_carried
 from sweeper.errors import ConfigError, FolderLost, StorageError
 from sweeper.launchers import base
-from sweeper.launchers.local import LocalLauncher
+from sweeper.launchers.local import LocalLauncher, check_limits
 from sweeper.objective.source import Source
 from sweeper.resources.leaks import LeakWatch
 from sweeper.scheduler import messages as m
@@ -260,6 +260,8 @@ class Coordinator:
             event = m.RuledOut(id, CANCELLED)
         else:
             settings, slots = self.settings.but(**checked.settings), None
+            if isinstance(self.launcher, LocalLauncher):
+                check_limits(settings.limits)
             if settings.n_jobs != self.settings.n_jobs:
                 refuse_jobs_with_carried(search and search.hooks.carried, settings)
                 self.launcher.resize(settings.n_jobs)

@@ -20,7 +20,7 @@ from sweeper.coordinator.tasks import Tasks
 from sweeper.coordinator.trial_store import Hooks, TrialStore
 from sweeper.errors import Doubt, SweeperError
 from sweeper.launchers.base import LaunchContext, Launcher, ResourceRequest
-from sweeper.launchers.local import LocalLauncher
+from sweeper.launchers.local import LocalLauncher, check_limits
 from sweeper.objective.source import Source
 from sweeper.running.program import Program
 from sweeper.running.recording import Recording
@@ -51,6 +51,7 @@ def make_launcher(program: Program) -> Launcher:
         ranks=settings.ranks_per_trial,
         preload=settings.preload,
         shares_gpus=settings.gpus_per_trial == "auto",
+        requires_gpus="gpus_per_trial" in settings.given,
     )
     if settings.ray:
         from sweeper.launchers.ray_launcher import RayLauncher
@@ -60,6 +61,7 @@ def make_launcher(program: Program) -> Launcher:
         from sweeper.launchers.slurm_launcher import SlurmLauncher
 
         return SlurmLauncher(settings.slurm, needs)
+    check_limits(settings.limits)
     return LocalLauncher(needs)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -14,14 +13,12 @@ from sweeper.access.opening import OpenStudy, open_study
 from sweeper.access.snapshot import State, StudySnapshot
 from sweeper.analysis.answer import with_answer
 from sweeper.analysis.results import group_failures
-from sweeper.config.settings import Settings
 from sweeper.coordinator.coordinator import count_slots
 from sweeper.coordinator.retention import FileRetention
 from sweeper.coordinator.trial_store import Callback, Hooks, refuse_jobs_with_carried
 from sweeper.errors import ConfigError, Doubt, StorageError, SweepFailed
 from sweeper.formatting import counted
 from sweeper.objective.globals import CarriedGlobals, globals_warning
-from sweeper.resources.gpus import find_gpus
 from sweeper.running.assembly import Run, make_launcher
 from sweeper.running.confirm import Confirming, ConfirmRequest, refuse_confirmation_folder
 from sweeper.running.program import Program
@@ -171,10 +168,6 @@ def _first_notices(
                 "to go on there whatever has changed, pass that folder as `dir`"
             )
     yield from map(events.Notice, program.settings.warnings())
-    if _lacks_gpus(program.settings):
-        yield events.Notice(
-            "`gpus_per_trial` is set, but no GPU was found, so trials are given none"
-        )
     if warning := globals_warning(program.objective, carried):
         yield events.Notice(warning)
 
@@ -190,12 +183,6 @@ def _why_failed(program: Program, study: StudySnapshot, gave_up: str | None) -> 
         lines[0] += f"; {len(group.trials)} ended as {group.outcome}: {record.reason}"
         lines += [record.traceback.rstrip()] if record.traceback else []
     return "\n".join([*lines, *_retry_hint(program, study)])
-
-
-def _lacks_gpus(settings: Settings) -> bool:
-    expects_some = "gpus_per_trial" in settings.given and settings.gpus == "auto"
-    is_local = not settings.ray and settings.slurm is None
-    return expects_some and is_local and not find_gpus("auto", os.environ)
 
 
 def _is_unnamed(program: Program) -> bool:

@@ -126,6 +126,7 @@ def test_a_copy_that_followed_the_best_link_gets_a_link_again(project):
     assert str((project.path / "copy/best").readlink()) == "trials/0001/files"
 
 
-def test_asking_for_gpus_where_there_are_none_is_not_passed_over_in_silence(project):
-    project.run(SOURCE, n_trials=1, gpus_per_trial=1)
-    assert "no GPU was found" in project.last.stderr
+def test_asking_for_gpus_where_there_are_none_is_refused(project):
+    config = project.config(SOURCE, n_trials=1, gpus_per_trial=1)
+    assert "set `gpus: none`" in project.sweep("start", config, status=2).stderr
+    assert not (project.path / "sweeps").exists()
