@@ -370,7 +370,9 @@ def _slurm(value: object) -> dict[str, Any] | None:
             if not re.fullmatch(r"[a-z][a-z-]+", name):
                 raise Invalid("is not a long option of sbatch, such as `partition` or `time`")
             # sbatch takes any start of an option's name for the option.
-            if used := next((o for o in _SBATCH_OPTIONS_IN_USE if o.startswith(name)), None):
+            used = next((o for o in _SBATCH_OPTIONS_IN_USE if o.startswith(name)), None)
+            # Some sites demand `--ntasks`, and others refuse it.
+            if used and not (name == "ntasks" and str(entry) in ("1", "False", "None")):
                 raise Invalid(f"remove it: {_SBATCH_OPTIONS_IN_USE[used]}")
             if entry is None:
                 options.pop(name, None)
