@@ -15,7 +15,7 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
 _SAMPLER_GROUP = "hydra/sweeper/sampler"
-_SAMPLERS_OF_OPTUNA_PLUGIN = ("tpe", "random", "cmaes", "nsgaii", "motpe", "grid")
+_SAMPLERS_OF_OPTUNA_PLUGIN = ("tpe", "random", "cmaes", "nsgaii", "motpe", "grid", "gp", "qmc")
 
 
 class SweeperPlugin(sweeper.Sweeper):
@@ -46,8 +46,8 @@ def _register(store: ConfigStore) -> None:
     store.store(group="hydra/sweeper", name="sweeper", node=node, provider="sweeper")
     # Files written for Hydra's Optuna plugin choose their sampler from this group. If that plugin
     # is installed, its entries must stay as they are.
-    if store.get_type(_SAMPLER_GROUP) is ObjectType.NOT_FOUND:
-        for name in _SAMPLERS_OF_OPTUNA_PLUGIN:
+    for name in _SAMPLERS_OF_OPTUNA_PLUGIN:
+        if store.get_type(f"{_SAMPLER_GROUP}/{name}.yaml") is ObjectType.NOT_FOUND:
             store.store(group=_SAMPLER_GROUP, name=name, node={"name": name}, provider="sweeper")
 
 

@@ -1,7 +1,7 @@
 """Tells two spirals apart with Lightning, configured by Hydra.
 
 python train.py                          # one training
-python train.py hparams_search=spirals   # a sweep; the same command goes on after an interruption
+python train.py -m hparams_search=spirals   # a sweep; run it again to go on after an interruption
 """
 
 import hydra

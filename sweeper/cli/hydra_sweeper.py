@@ -38,6 +38,7 @@ _RUN_OPTIONS = ("fresh", "allow_changes", "retry_failed")
 _OF_A_VERDICT = ("seeds", "interval", "failed_seeds", "defaults")
 _ONLY_FOR_THE_SWEEP = re.compile(r"hydra(\.sweeper|\.sweep|\.mode)(\.|$)|hydra/sweeper/")
 _ENV_OVERRIDE = re.compile(r"(?s)^(\+*hydra\.sweeper\.env\b[^=]*=).*")
+_SLURM_TIME = re.compile(r"(--)?(time|time[-_]min|begin|deadline|delay[-_]boot)")
 _APPLICATION_IS_OBJECTIVE = "the application is the objective; remove this key"
 _REFUSED = {
     "objective": _APPLICATION_IS_OBJECTIVE,
@@ -58,6 +59,7 @@ _BUILT_IN_SAMPLER_OPTIONS = {
     "inc_popsize": 2,
     "n_ehvi_candidates": 24,
     "prior_weight": 1.0,
+    "warn_asynchronous_seeding": True,
     "warn_independent_sampling": True,
 }
 
@@ -101,6 +103,7 @@ class _Multirun:
         for key, message in _REFUSED.items():
             if keys.pop(key, None) is not None:
                 raise key_error(key, message)
+        self._refuse_times_read_as_numbers()
         self._keep_names_of_algorithms()
         self._translate_keys_of_optuna_plugin()
         sampler = keys.get("sampler")
@@ -133,6 +136,21 @@ class _Multirun:
                 "hydra.sweep.subdir is not used: a trial's output folder is trials/NNNN/files in"
                 " the study's folder, which hydra.sweeper.name or hydra.sweeper.dir sets"
             )
+
+    def _refuse_times_read_as_numbers(self) -> None:
+        """In a file, Hydra reads an unquoted 4:00:00 as 14400, which to Slurm is ten days."""
+        options = self._keys.get("slurm")
+        typed = {override.key_or_group for override in self._overrides}
+        for name, value in options.items() if isinstance(options, dict) else ():
+            is_typed = f"hydra.sweeper.slurm.{name}" in typed
+            if _SLURM_TIME.fullmatch(name) and type(value) is int and value >= 60 and not is_typed:
+                hours, minutes, seconds = value // 3600, value // 60 % 60, value % 60
+                time = f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+                raise key_error(
+                    f"slurm.{name}",
+                    f"Hydra reads both {time} and {value} as the same number; put the one that you"
+                    " mean in quotes",
+                )
 
     def _keep_names_of_algorithms(self) -> None:
         """Hydra lets `hydra.sweeper.pruner.min_resource=2` replace `pruner: asha` altogether."""
