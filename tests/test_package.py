@@ -5,7 +5,9 @@ import sys
 import sysconfig
 import venv
 
+import optuna
 import pytest
+import tomlkit
 
 import sweeper
 from sweeper.config.settings import Settings
@@ -21,6 +23,12 @@ def test_the_public_names_are_these_and_all_load():
 def test_every_setting_is_a_keyword_that_help_and_notebooks_show():
     shown = inspect.signature(sweeper.Sweeper).parameters.keys()
     assert shown >= {*Settings().to_plain(), "study", "callbacks", "carry_globals"}
+
+
+def test_optuna_is_held_to_the_minor_version_whose_private_names_are_used():
+    project = tomlkit.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    major, minor = map(int, optuna.__version__.split(".")[:2])
+    assert f"optuna>={major}.{minor},<{major}.{minor + 1}" in project["dependencies"]
 
 
 @pytest.mark.slow
