@@ -1,6 +1,6 @@
 """Tells two spirals apart with Lightning, configured by Hydra.
 
-python train.py                          # one training
+python train.py                             # one training
 python train.py -m hparams_search=spirals   # a sweep; run it again to go on after an interruption
 """
 
