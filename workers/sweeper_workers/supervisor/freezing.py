@@ -15,7 +15,7 @@ from pathlib import Path
 from sweeper_workers.command.site import sweeper_clock
 from sweeper_workers.protocol.job import MASKS, Job
 from sweeper_workers.protocol.orders import Freeze, NotFrozen, NowFrozen
-from sweeper_workers.system import LINUX, cuda_checkpoint, files, memory, processes, signals
+from sweeper_workers.system import GVISOR, LINUX, cuda_checkpoint, files, memory, processes, signals
 from sweeper_workers.system.gpu_users import gpu_users
 
 _PASSED = "passed"
@@ -131,7 +131,7 @@ class Freezer:
         locked = () if self._moved else files.locked_by(members)
         if not signals.SUSPEND or (order.on_gpu and not LINUX):
             self._refuse("this system cannot suspend it")
-        elif processes.HIDES_LOCKS_OR_HANDLERS:
+        elif GVISOR:
             self._refuse("this sandbox does not show whether it holds a lock or has set an alarm")
         elif path := next((p for p in locked if not Path(p).is_relative_to(self._study)), None):
             self._refuse(f"it has locked {path}, which the next trial may wait for")

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from sweeper_workers.system import WINDOWS
+from sweeper_workers.system import GVISOR, WINDOWS
 
 BINARY: int = getattr(os, "O_BINARY", 0)
 
@@ -42,10 +42,11 @@ def open_to_append(path: str | Path) -> int:
 
 def link_or_move(source: Path, target: Path) -> None:
     """Give an open file a second name, or a new one where the file system has no links."""
-    try:
-        os.link(source, target)
-    except OSError:
-        source.replace(target)
+    if not GVISOR:  # There, a lock on a file does not hold under its other names.
+        with contextlib.suppress(OSError):
+            return os.link(source, target)
+    source.replace(target)
+    return None
 
 
 def sync(path: Path) -> None:

@@ -26,10 +26,6 @@ _PR_SET_CHILD_SUBREAPER = 36
 _libc = None if WINDOWS else ctypes.CDLL(None)
 _CUDA_ERROR_NOT_INITIALIZED = 3
 _HARMLESS_THREADS = {"jemalloc_bg_thd"}
-HIDES_LOCKS_OR_HANDLERS = LINUX and not (
-    os.path.exists("/proc/locks") and b"SigCgt:" in Path("/proc/self/status").read_bytes()
-)
-"""gVisor passes for Linux, but shows neither a process's file locks nor its signal handlers."""
 
 
 @dataclass
