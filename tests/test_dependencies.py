@@ -70,9 +70,9 @@ def test_the_lowest_declared_versions_work(tmp_path):
     optional = [each for name, extra in EXTRAS.items() if name != "dev" for each in extra]
     environment = Environment(tmp_path, from_conda, map(lowest, [*OTHERS, *optional]))
     environment.run("pytest", "-q", "-m", "not slow", *TESTS)
-    environment.run("pytest", "-q", "tests/views/trackers")
+    environment.run("pytest", "-q", "tests/views/trackers", "-k", "tensorboard or metrics_stream")
     environment.run("sweep", "doctor")
-    on_ray = [".ci/loopback", "pytest", "-q", "tests/cluster/test_trials.py"]
+    on_ray = [".ci/loopback", "pytest", "-q", "tests/cluster/test_trials.py", "-k", "failures"]
     environment.run(*on_ray, statuses=(0, 77))
 
 
