@@ -36,7 +36,7 @@ TESTS = [
     "tests/ui/test_server.py",
     "tests/views",
     "tests/workers",
-    # What a seed draws depends on the version of NumPy.
+    # What a seed draws depends on the versions of NumPy and SciPy.
     "--deselect=tests/study/test_sampling.py::test_a_seeded_sweep_draws_what_the_first_release_drew",
 ]
 

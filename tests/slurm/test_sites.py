@@ -109,3 +109,14 @@ def test_a_site_may_refuse_ntasks_or_demand_it(project, slurm, monkeypatch, refu
     demanded = "*--ntasks=1*) ;;" if options else ""
     wrap(project, monkeypatch, ["sbatch"], f'case "$*" in {demanded} {refused}) exit 1;; esac')
     assert [trial["values"] for trial in project.run(ZERO, slurm=options, n_trials=1)] == [[0]]
+
+
+def test_a_node_that_cannot_enforce_trial_memory_gets_no_trial(project, slurm):
+    hides = """
+        import os
+        os.path.exists = lambda path, real=os.path.exists: "smaps_" not in str(path) and real(path)
+    """
+    project.write("kernel/sitecustomize.py", hides)
+    options = {"setup": "export PYTHONPATH=$PWD/kernel:$PYTHONPATH"}
+    assert project.run(ZERO, slurm=options, trial_memory="1GiB", status=2) == []
+    assert "this node cannot enforce `trial_memory`" in project.last.stderr
