@@ -72,7 +72,7 @@ def test_the_lowest_declared_versions_work(tmp_path):
     environment.run("pytest", "-q", "-m", "not slow", *TESTS)
     environment.run("pytest", "-q", "tests/views/trackers", "-k", "tensorboard or metrics_stream")
     environment.run("sweep", "doctor")
-    on_ray = [".ci/loopback", "pytest", "-q", "tests/cluster/test_trials.py", "-k", "failures"]
+    on_ray = [".ci/loopback", "pytest", "-q", "tests/cluster/test_trials.py", "-k", "a_command"]
     environment.run(*on_ray, statuses=(0, 77))
 
 
