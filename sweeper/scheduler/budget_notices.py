@@ -15,14 +15,14 @@ def budget_notices(costs: Costs, total: float, slots: int, *, is_over: bool) -> 
     if seconds and costs.unit == "trainings" and costs.spent < total / 2:
         steps = f" of {costs.unit_length:,} steps" if (costs.unit_length or 0) > 1 else ""
         rest = (total - costs.spent) * seconds / min(slots, total)
-        told = f"one training{steps} takes about {_rounded(seconds)}"
-        yield Notice(f"{told}, and the rest of the budget about {_rounded(rest)}", False, "budget")
+        told = f"one training{steps} takes about {_rounded(seconds)}, and the rest of the budget"
+        yield Notice(f"{told} about {_rounded(rest)} plus each trial's start", False, "budget")
     for key, text in _warnings(costs, total, is_over):
         yield Notice(text, key=f"budget:{key}")
 
 
 def _rounded(seconds: float) -> str:
-    return show_duration(float(f"{seconds:.2g}"))
+    return show_duration(max(float(f"{seconds:.2g}"), 1))
 
 
 def _warnings(costs: Costs, total: float, is_over: bool) -> Iterator[tuple[str, str]]:

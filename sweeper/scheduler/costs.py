@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from sweeper.scheduler.ledger import Ledger, Progress, Training
+from sweeper.scheduler.ledger import Ledger, Training
 
 FREE_START = 2.0
 """The seconds of start-up that a budget in trainings ignores."""
@@ -160,15 +160,10 @@ class Costs:
         seconds = [each + self._start_up_seconds for each in steps] + ledger.silent_complete
         return statistics.median_low(seconds or [0.0])
 
-    def next_report(self, training: Training, progress: Progress) -> tuple[float, float]:
-        """The seconds that a running trial's next report usually takes, or 0 if that is not known,
-        and the share of its training that they are."""
-        ledger = self.ledger
-        if progress.last_step is None and not progress.is_thawed:
-            return _median(ledger.start_ups), _median(ledger.first_steps) / self.usual_length or 1
-        stride = self._stride(training)
-        seconds = stride * self._seconds_per_step(training)
-        return seconds, stride / (training.max_step or self.usual_length) or 1
+    def share_of_next_report(self, training: Training) -> float:
+        """How much of its training lies between two reports, or 1 if that is not known."""
+        steps = self._stride(training) if training.steps else _median(self.ledger.first_steps)
+        return steps / (training.max_step or self.usual_length) or 1
 
     def _length(self, training: Training | None) -> int:
         """As planned. A new trial is taken to be like the latest ones."""

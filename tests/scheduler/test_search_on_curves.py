@@ -109,8 +109,16 @@ def test_a_first_trial_that_downloads_for_long_does_not_end_a_budget_of_time_ear
     assert best_of(trials).number > 0
 
 
-@pytest.mark.parametrize("reports", [0, 3])
-@pytest.mark.parametrize("number", [1, 9])
+def test_a_download_leaves_time_for_both_the_search_and_the_confirmation(sweeps):
+    def objective(trial):
+        yield 90 * (trial.number == 0 and not sweeps.folder.joinpath("confirmation").exists())
+        return (yield from tidy(trial))
+
+    trials, seconds = timed(sweeps, objective, budget="200s", confirm=True)
+    assert len(trials) > 3 and sweeps.runs and seconds <= 201
+
+
+@pytest.mark.parametrize(("number", "reports"), [(0, 3), (1, 0), (1, 3), (5, 0)])
 def test_a_trial_that_hangs_in_silence_is_stopped_in_time_for_a_winner(sweeps, number, reports):
     def objective(trial):
         if trial.number == number:
@@ -124,6 +132,22 @@ def test_a_trial_that_hangs_in_silence_is_stopped_in_time_for_a_winner(sweeps, n
     trials, seconds = timed(sweeps, objective, budget="100s")
     assert seconds <= 101
     assert (trials[number].outcome, best_of(trials).number > 0) == ("timeout", True)
+
+
+@pytest.mark.parametrize("seconds", [5, 30])
+def test_a_script_that_reports_often_and_evaluates_now_and_then_is_not_stopped(sweeps, seconds):
+    def objective(trial):
+        x = trial.params["x"]
+        for step in range(1, 41):
+            for _ in range(seconds if step == 20 else 1):
+                yield 1 if step == 20 else 0.1
+            trial.report(x + 1 / step, step)
+            yield from trial.wait_for_verdict()
+        return x
+
+    trials, _ = timed(sweeps, objective, budget="140s", n_trials=6)
+    assert trials[0].values
+    assert "timeout" not in [trial.outcome for trial in trials]
 
 
 def test_a_slow_trial_that_reports_only_at_its_end_is_stopped_only_when_the_time_is_over(sweeps):

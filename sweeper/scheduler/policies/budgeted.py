@@ -199,7 +199,9 @@ class BudgetedSearch(p.Policy):
         if not self._in_trainings:
             if not (rounds := math.ceil(self._runs_after / self.slots)):
                 return left
-            return left - min(rounds * RESERVE * self.costs.seconds_per_repeat(), self.total / 2)
+            # The confirmation gets at most half of the time that a first download has left.
+            most = (self.total - max(self._ledger.start_ups[-1:], default=0)) / 2
+            return left - min(rounds * RESERVE * self.costs.seconds_per_repeat(), max(most, 0))
         others = (self._ledger.trainings[n] for n in self._ledger.running)
         return left - sum(self._committed(each, asking) for each in others if each is not asking)
 

@@ -14,11 +14,12 @@ from sweeper.scheduler.specs import SEARCH
 from sweeper.scheduler.states import Attempt, AttemptPhase
 from sweeper.study.record import Outcome
 
-OVERDUE = 10
-"""A trial may be silent for this many times as long as is usual."""
-OVERDUE_AT_THE_END = 3
-SHORTEST_SILENCE = 0.03
-"""And always for this share of the budget, by which a trial may also overrun the budget."""
+LONGEST_SILENCE = 2
+"""A trial hangs if it is silent for as long as this many whole trainings take."""
+FIRST_SILENCE = 1 / 4
+"""Before the first result, the share of the budget that counts as that. Each stop doubles it."""
+SLACK = 0.03
+"""The share of the budget for which a trial may always be silent, or run past the end."""
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Deadline(p.Policy):
     """Stops a trial that hangs, and at the end of the time any that is still running."""
 
     budget: BudgetedSearch
+    _stopped: int = 0
 
     def hear(self, news: p.News, sweep: p.Sweep) -> Iterator[m.RuledOut]:
         for attempt in sweep.attempts.values() if isinstance(news, m.Tick) else ():
@@ -39,30 +41,29 @@ class Deadline(p.Policy):
         assert attempt.trial
         budget, ledger = self.budget, sweep.ledgers[attempt.study]
         silence = sweep.now - attempt.started - attempt.progress.last_time
-        if silence < SHORTEST_SILENCE * budget.total:
+        if silence < SLACK * budget.total:
             return None
         training = ledger.trainings[attempt.trial.id.number]
         # After its last report, a trial may evaluate or save for any length of time.
         if training.steps and ledger.is_at_end(training.number, budget.costs.given_max_step):
             return None
-        usual, share = budget.costs.next_report(training, attempt.progress)
-        if not usual or share > 1 / 2:
+        share = budget.costs.share_of_next_report(training)
+        longest = FIRST_SILENCE * budget.total * 2**self._stopped
+        if budget.has_result:
+            longest = LONGEST_SILENCE * budget.costs.seconds_per_repeat()
+        # A trial that is only slow may still finish.
+        if silence < longest or silence < share * budget.total:
             return None
-        is_ending = attempt.study == SEARCH and not budget.has_spare()
-        times = OVERDUE_AT_THE_END if is_ending else OVERDUE
-        if silence < times * usual or silence / share < (
-            budget.time_left if is_ending else budget.total
-        ):
-            return None
+        self._stopped += 1
         cause = "at this pace it cannot finish within `budget`"
-        told = f"no report for {show_duration(round(silence, 1))}; {cause}"
+        told = f"no report for {show_duration(round(silence))}; {cause}"
         return Verdict(Outcome.TIMEOUT, reason=told, cause=cause)
 
     def _if_late(self, attempt: Attempt) -> Verdict | None:
         """Without any result, going over the budget is better than ending with no model."""
         assert attempt.trial
         budget = self.budget
-        is_late = budget.time_left < -SHORTEST_SILENCE * budget.total
+        is_late = budget.time_left < -SLACK * budget.total
         is_optional = attempt.study == SEARCH and attempt.trial.record.may_pause
         if is_late and is_optional and budget.has_result:
             return Verdict(Outcome.CANCELLED, reason="the time of `budget` was over")
