@@ -3,20 +3,8 @@
 import optuna
 import pytest
 
-from sweeper.scheduler import policy as p
 from sweeper_workers.protocol import messages as wire
 from tests.scheduler.in_memory import Killed
-
-
-class PausesAtFirst(p.Policy):
-    def judge(self, attempt, sweep):
-        is_first = attempt.progress.last_step == 1 and attempt.progress.stored_step is None
-        return p.Judgement.PAUSE if is_first else None
-
-
-@pytest.fixture(autouse=True)
-def every_trial_is_paused(sweeps):
-    sweeps.policies = lambda store: [PausesAtFirst()] * bool(store.opened.settings.budget)
 
 
 def trials_of(count):

@@ -28,6 +28,9 @@ from sweeper_workers.protocol.messages import Report
 SMALL_BUDGET = 8
 """With at least this many trainings, the first trial runs to its end. It shows how a whole curve
 goes for parameters that were not picked by their early values."""
+FIRST_LOOKS = 3
+"""So many trials get to a milestone before any goes on. A mistake that shows only between trials,
+such as a shared checkpoint, is then found before a whole training is spent."""
 RESERVE = 1.1
 """The trainings that are kept back to finish the leaders."""
 GUESSED = 1.3
@@ -105,6 +108,10 @@ class BudgetedSearch(p.Policy):
         chosen: Sequence[Training] = ()
         if not self._may_draw(drawing) or self._is_ending(left):
             chosen = [training for training in self._finalists(left) if training.can_continue]
+        elif len(self._ledger.trainings) + drawing < FIRST_LOOKS:
+            pass
+        elif (whole := self._to_run_whole()) and whole.can_continue:
+            chosen = [whole]
         elif self.costs.unit_length or left >= RESERVE * self.costs.to_finish():
             chosen = self._better_than_new(left)
         return (Continue(TrialId(SEARCH, training.number)) for training in chosen)
@@ -309,25 +316,33 @@ class BudgetedSearch(p.Policy):
         # A trial's one value may be its result.
         if not ledger.furthest or ledger.is_last_report(number, costs.given_max_step):
             return False
-        is_first = number == min(ledger.running)
-        if is_first and costs.unit_length is None:
+        if costs.unit_length is None and number == min(ledger.running):
             return False  # It finds out how long a training is.
         left = self._left(training)
         if not self._limits.has_room(drawing) or self._is_ending(left):
             return training not in self._finalists(left, training)
         if costs.unit_length is None and left < RESERVE * self._in_trainings:
             return True
-        total = self.total * (1 if self._in_trainings else self.slots)
-        if is_first and not self.has_result and total >= SMALL_BUDGET * self._one_training:
-            return False
         is_early = training.steps[-1] + ledger.offset < costs.fewest_steps
         if is_early or not self.priorities.has_passed_a_milestone(training, before):
             return False
+        if len(ledger.trainings) + drawing < FIRST_LOOKS:
+            return True
+        if training is self._to_run_whole():
+            return False
         return training not in self._better_than_new(left, training)[: self.slots]
 
-    @property
-    def _one_training(self) -> float:
-        return 1.0 if self._in_trainings else self.costs.seconds_per_training() or 0.0
+    def _to_run_whole(self) -> Training | None:
+        """The first trial that has not failed, while there is no result and the budget allows."""
+        total, costs, ledger = self.total, self.costs, self._ledger
+        if not self._in_trainings:
+            total *= self.slots / (costs.seconds_per_training() or 1e-9)
+        if self.has_result or total < SMALL_BUDGET:
+            return None
+        able = (
+            t for t in ledger.trainings.values() if t.can_continue or t.number in ledger.running
+        )
+        return min(able, key=lambda training: training.number, default=None)
 
     def _hopeless(self) -> list[int]:
         """The paused trials that are too far behind to be continued."""
@@ -339,13 +354,13 @@ class BudgetedSearch(p.Policy):
         *each, new = self.priorities.of(
             paused, self.total * (1 if self._in_trainings else self.slots)
         )
-        numbers, ahead = [], Counter[int]()
+        numbers, ahead, whole = [], Counter[int](), self._to_run_whole()
         for training, own in zip(paused, each, strict=True):
             prospect = self.priorities.prospects[training.number]
             ahead[prospect.level] += 1
             is_far = own > new + prospect.deviation / 2 and not self.priorities.is_exhausted
             is_far |= not self.priorities.has_hope(training.number)
-            if ahead[prospect.level] > kept * (1 if is_far else 4):
+            if ahead[prospect.level] > kept * (1 if is_far else 4) and training is not whole:
                 numbers.append(training.number)
         return sorted(numbers)
 

@@ -51,6 +51,8 @@ class Deadline(p.Policy):
         longest = FIRST_SILENCE * budget.total * 2**self._stopped
         if budget.has_result:
             longest = LONGEST_SILENCE * budget.costs.seconds_per_repeat()
+        elif not training.timed_steps or silence < LONGEST_SILENCE * training.timed_seconds:
+            return None  # It may be downloading its data, or report only at its end.
         # A trial that is only slow may still finish.
         if silence < longest or silence < share * budget.total:
             return None
