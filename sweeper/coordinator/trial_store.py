@@ -437,7 +437,7 @@ class TrialStore:
                 told += [frozen] * record.outcome.is_counted
             elif (recovered := recover(trial, record, has_budget=has_budget)) != record:
                 self._store(trial, recovered)
-                continued |= record.outcome is Outcome.PAUSED
+                continued |= record.outcome is Outcome.PAUSED and not has_budget
         if continued:
             self.opened.warnings.append("with no `budget`, every paused trial is now continued")
         return told

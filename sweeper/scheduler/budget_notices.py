@@ -52,7 +52,13 @@ def _warnings(costs: Costs, total: float, is_over: bool) -> Iterator[tuple[str, 
             "the objective reports no steps, so every trial is a whole training; call"
             " `trial.report` and `trial.should_prune` to get more from the budget",
         )
-    if _is_too_small(costs, total):
+    if _is_too_small(costs, total) and costs.unit == "seconds" and not ledger.starts:
+        yield (
+            "too_small",
+            "the time of `budget` is over and no trial has reported anything, so the sweep goes on"
+            " until one ends; if it hangs, stop the sweep and set `stall_timeout`",
+        )
+    elif _is_too_small(costs, total):
         yield (
             "too_small",
             "the budget is too small for one training, so the sweep goes over it to finish"

@@ -90,7 +90,7 @@ class Priorities:
 
     def has_hope(self, number: int) -> bool:
         prospect = self.prospects[number]
-        return prospect.mean - HOPE * prospect.deviation <= self._best
+        return self._is_exhausted or prospect.mean - HOPE * prospect.deviation <= self._best
 
     def has_passed_a_milestone(self, training: Training, reports_before: int) -> bool:
         """Whether it has got to one since so many of its reports."""

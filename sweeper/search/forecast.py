@@ -138,7 +138,14 @@ def _milestones_in_use(curves: Sequence[Curve]) -> range:
     end = max([usual_end, 1, *(curve.passed for curve in curves)])
     # Milestones before the first report would all show the same loss.
     first_report = statistics.median_high([c.first for c in curves if c.first] or [0]) - 1
-    return range(min(max(usual_end - DOUBLINGS, first_report, 0), end - 1), end)
+    start = min(max(usual_end - DOUBLINGS, first_report, 0), end - 1)
+    # So do those before the training has begun to tell trials apart.
+    while start < end - 1:
+        losses = [curve.recent[start] for curve in curves if curve.passed > start]
+        if len(losses) < 3 or min(losses) < max(losses):
+            break
+        start += 1
+    return range(start, end)
 
 
 def _losses(curves: Sequence[Curve]) -> Array:

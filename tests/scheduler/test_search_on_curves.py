@@ -82,6 +82,31 @@ def test_a_small_space_with_requirements_is_tried_once_before_any_repeat(sweeps)
     assert len({tuple(trial.params.values()) for trial in trials[:12]}) == 12
 
 
+def test_every_point_of_a_small_space_is_finished_before_any_is_repeated(sweeps):
+    def objective(trial):
+        return (yield from trial.train([trial.params["a"] + 1 / step for step in range(1, 9)]))
+
+    trials = sweeps.run(objective, space={"a": [1, 2, 3, 4, 5]}, budget="7x", max_step=8)
+    assert sorted(trial.params["a"] for trial in trials[:5] if trial.values) == [1, 2, 3, 4, 5]
+
+
+def test_no_trial_is_left_while_all_curves_are_still_the_same(sweeps):
+    def objective(trial):
+        x = trial.params["x"]
+        return (yield from trial.train([-x * max(step - 4, 0) - step for step in range(1, 17)]))
+
+    trials = sweeps.run(objective, space=X, budget="12x", max_step=16)
+    assert sum(trial.last_step <= 4 for trial in trials) <= 2
+    assert len(trials) > 12
+
+
+def test_a_max_step_that_is_far_too_small_finishes_only_one_trial(sweeps):
+    def objective(trial):
+        return (yield from trial.train([trial.params["x"] + 1 / step for step in range(1, 25)]))
+
+    assert steps_of(sweeps.run(objective, space=X, budget="4x", max_step=4)) <= 4 * 4 + 24
+
+
 def timed(sweeps, objective, **settings):
     """Returns the trials, and the seconds that the sweep took."""
     began = []

@@ -304,7 +304,8 @@ class BudgetedSearch(p.Policy):
                 left -= (self.costs.to_finish(training) - paid) * self._in_trainings
         if not (finalists or protected or self.has_result):
             # Going over the budget is better than ending with no model.
-            return sorted(contenders, key=self.costs.to_finish)[:1]
+            running = [training for training in contenders if training.number in ledger.running]
+            return sorted(running or contenders, key=self.costs.to_finish)[:1]
         return finalists
 
     def _pauses(self, number: int, drawing: int) -> bool:
@@ -348,7 +349,7 @@ class BudgetedSearch(p.Policy):
         """The paused trials that are too far behind to be continued."""
         paused = [training for training in self._unfinished() if training.can_continue]
         kept = max(KEPT, self.slots + 1)
-        if len(paused) <= kept:
+        if len(paused) <= kept or self.priorities.is_exhausted:
             return []
         # A larger budget may follow, so these are the priorities of a full one.
         *each, new = self.priorities.of(
@@ -358,7 +359,7 @@ class BudgetedSearch(p.Policy):
         for training, own in zip(paused, each, strict=True):
             prospect = self.priorities.prospects[training.number]
             ahead[prospect.level] += 1
-            is_far = own > new + prospect.deviation / 2 and not self.priorities.is_exhausted
+            is_far = own > new + prospect.deviation / 2
             is_far |= not self.priorities.has_hope(training.number)
             if ahead[prospect.level] > kept * (1 if is_far else 4) and training is not whole:
                 numbers.append(training.number)
