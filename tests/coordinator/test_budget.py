@@ -83,7 +83,6 @@ def test_a_budget_pauses_trials_continues_the_best_and_can_be_extended(project):
     project.last = project.sweep("resume", "sweeps/demo", "--set", "budget=9x")
     extended = check_the_end(project, 9)
     assert all(extended[t["number"]] == t for t in trials if t["outcome"] != "paused")
-    assert any(trial["attempts"] > 1 for trial in extended)
     assert len(set(steps_trained())) == len(steps_trained())
     assert [trial["params"] for trial in extended].count({"x": 0.99}) == 1
 

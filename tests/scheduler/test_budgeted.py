@@ -394,5 +394,5 @@ def test_a_trial_that_reports_nan_ranks_last():
         ledger.began(number)
         ledger.reported(number, 1, value, 1.0)
         ledger.ended(number, Outcome.PAUSED, 1.0)
-    search = search_on(ledger, 10, "trainings", 20)
+    search = search_on(ledger, 1.1, "trainings", 20)
     assert list(search.propose(p.Sweep())) == [Continue(TrialId(SEARCH, 1))]

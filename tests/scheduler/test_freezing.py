@@ -162,3 +162,4 @@ def test_after_a_kill_the_steps_since_a_thaw_still_count(sweeps):
     assert not any(trial.frozen_memory for trial in sweeps.study.trials)
     assert values(sweeps.run(objective, **THREE)) == WHOLE
     assert sweeps.study.budget.spent == pytest.approx(len(trained) / 8)
+    assert not any("with no `budget`" in notice for notice in sweeps.notices)
