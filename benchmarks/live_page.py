@@ -54,7 +54,7 @@ def opening_times(rounds=5, real=100, copies=100):
                         page.goto(f"{address}#study=demo")
                         each.append(page.wait_for_function("window.opened").json_value() / 1000)
                         assert f"of {real * copies:,}" in page.inner_text("#trials footer")
-                        page.wait_for_function("studies.get('demo').study.data.importances")
+                        page.wait_for_function("studies.get('demo').study.data.explanations")
     return {name: statistics.median(each) for name, each in times.items()}
 
 

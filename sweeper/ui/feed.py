@@ -66,7 +66,7 @@ class Feed:
         self._name, self._count = secrets.token_hex(4), 0
         self._parts: dict[_Key, tuple[int, Any]] = {}
         self._trials: dict[int, TrialSnapshot] = {}
-        self._stale = {self._results, self._curves, self._importances, self._logged}
+        self._stale = {self._results, self._curves, self._explanations, self._logged}
         self._confirmation: tuple[int, ...] | None = None
         self._manifest: Manifest | None = None
         self._due: dict[object, float] = {}
@@ -158,14 +158,14 @@ class Feed:
         self._put(((name, None), value) for name, value in parts.items())
 
         if any(trial.outcome is not Outcome.RUNNING for trial in changed):
-            self._stale |= {self._curves, self._importances, self._logged, self._confirmed}
+            self._stale |= {self._curves, self._explanations, self._logged, self._confirmed}
         if (confirmation := file_times(runs)) != self._confirmation:
             self._confirmation = confirmation
-            self._stale |= {self._results, self._confirmed}
+            self._stale |= {self._results, self._confirmed, self._explanations}
         self._stale.add(self._running)
         self._run([self._results, self._running, self._curves, self._confirmed], study)
         if self._count > 1 or len(study.trials) <= _LARGE:
-            self._run([self._logged, self._importances], study)
+            self._run([self._logged, self._explanations], study)
 
     def _run(self, jobs: list[Callable[[StudySnapshot], _Parts]], study: StudySnapshot) -> None:
         for job in jobs:
@@ -199,8 +199,8 @@ class Feed:
         rows = map(data.logged_row, study.trials)
         return ((("logged", row[0]), row) for row in rows if row[1])
 
-    def _importances(self, study: StudySnapshot) -> _Parts:
-        yield ("importances", None), data.importance_data(study)
+    def _explanations(self, study: StudySnapshot) -> _Parts:
+        yield ("explanations", None), data.explanation_data(study)
 
     def _confirmed(self, study: StudySnapshot) -> _Parts:
         yield ("confirmed", None), data.confirmed_data(study)
