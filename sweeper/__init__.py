@@ -9,6 +9,7 @@ import typing as _typing
 if _typing.TYPE_CHECKING:
     from sweeper.access.reading import load_metrics
     from sweeper.analysis.answer import load_study
+    from sweeper.analysis.explanation import explain
     from sweeper.api import Sweeper
     from sweeper.errors import ConfigError, SweeperError, SweepFailed
     from sweeper_workers.trial.trial import Trial
@@ -20,6 +21,7 @@ __all__ = [
     "SweeperError",
     "Trial",
     "current_trial",
+    "explain",
     "load_metrics",
     "load_study",
 ]
@@ -30,6 +32,7 @@ _HOMES = {
     "Sweeper": "sweeper.api",
     "SweeperError": "sweeper.errors",
     "Trial": "sweeper_workers.trial.trial",
+    "explain": "sweeper.analysis.explanation",
     "load_metrics": "sweeper.access.reading",
     "load_study": "sweeper.analysis.answer",
 }

@@ -16,7 +16,7 @@ from tests.project import REPOSITORY
 
 def test_the_public_names_are_these_and_all_load():
     names = "ConfigError SweepFailed Sweeper SweeperError Trial current_trial"
-    names += " load_metrics load_study"
+    names += " explain load_metrics load_study"
     assert [getattr(sweeper, name).__name__ for name in dir(sweeper)] == names.split()
 
 

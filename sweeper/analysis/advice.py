@@ -1,4 +1,4 @@
-"""What a user could change to get more from the next sweep."""
+"""What a user could change to get more from the next sweep. explanation.py has the ranges."""
 
 from __future__ import annotations
 
@@ -6,31 +6,23 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from optuna.distributions import BaseDistribution, FloatDistribution, IntDistribution
-
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.answer import Answer
 from sweeper.config.readers import show_size
-from sweeper.formatting import counted, one_line, show_value
+from sweeper.formatting import counted
 from sweeper.study.record import Outcome
 
-_Range = FloatDistribution | IntDistribution
-_ENOUGH_TRIALS = 5
-_EDGE = 0.05
 _HEADROOM = 1.1
 
 
 def advice_of(study: StudySnapshot, answer: Answer) -> Iterator[str]:
     if answer.best:
-        best = answer.best.trial
         results = [trial for trial in study.trials if trial.values]
         if len(results) > 1 and len({trial.values for trial in results}) == 1:
             yield (
                 f"All {counted(len(results), 'trial')} gave the same value, so none is better than"
                 " another: check that the script uses its parameters, or widen their ranges."
             )
-        else:
-            yield from advice_on_ranges(best, best.stored.distributions, len(study.trials))
         if len({trial.record.source for trial in results} - {None}) > 1:
             yield (
                 "The code was edited between trials, so their values may not compare. A"
@@ -38,31 +30,6 @@ def advice_of(study: StudySnapshot, answer: Answer) -> Iterator[str]:
             )
     yield from advice_on_memory(study.trials, study.settings)
     yield from advice_on_gpu_sharing(study.trials, study.settings)
-
-
-def advice_on_ranges(
-    best: TrialSnapshot, distributions: Mapping[str, BaseDistribution], tried: int
-) -> Iterator[str]:
-    if tried < _ENOUGH_TRIALS:
-        return
-    for name, space in distributions.items():
-        if name in best.record.real_values or not isinstance(space, _Range):
-            continue
-        value = best.params[name]
-        # Of only two or three values, the best is at an edge more often than not.
-        has_middle = space.high - space.low > 2.5 * (space.step or 0)
-        if not has_middle or not space.low <= value <= space.high:
-            continue
-        scale = math.log if space.log else float
-        place = (scale(value) - scale(space.low)) / (scale(space.high) - scale(space.low))
-        # A range that starts at 0, as dropout's does, seldom can go lower.
-        if place >= 1 - _EDGE or (place <= _EDGE and space.low != 0):
-            edge, way = ("lower", "lower") if place < 0.5 else ("upper", "higher")
-            yield (
-                f"The best {one_line(name)}, {show_value(value)}, is at the {edge} edge of its "
-                f"range ({show_value(space.low)} to {show_value(space.high)}): "
-                f"if it can go {way}, widen the range."
-            )
 
 
 def advice_on_memory(trials: Sequence[TrialSnapshot], settings: Mapping[str, Any]) -> Iterator[str]:

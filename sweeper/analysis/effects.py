@@ -31,13 +31,15 @@ if TYPE_CHECKING:
 FEWEST_TRIALS = 8
 SURE = 0.97
 """A parameter is said to matter once it has an effect with this probability."""
-SMALL = 0.2
+LIKELY = 0.7
+"""With this probability it is given an importance, if it is sure that some parameter matters."""
+SMALL = 0.25
 """Short of that, its importance is given only if that is likely to be below this."""
-TOLERANCE = 0.5
-"""A value is as good as the best within this many standard deviations of the noise."""
-PLAUSIBLE = 0.03
+TOLERANCE = 0.1
+"""A value is as good as the best within this many standard deviations of the trials' results."""
+PLAUSIBLE = 0.08
 """It is good if it has this chance of being as good as the best."""
-AT_EDGE = 0.7
+AT_EDGE = 0.8
 """A range is too narrow if the best is in its outermost twentieth with this probability."""
 FOUND = -0.3, 1.0
 """Twice the budget finds a share of the possible gain that lies evenly in here, and is at least 0."""
@@ -91,11 +93,16 @@ def effects_of(
     minimize: bool,
     max_step: int | None = None,
     best: int | None = None,
+    compared: str | None = None,
 ) -> Effects:
-    """The trials' parameters lie within `space`. `best` is the number of the study's answer."""
+    """The trials' parameters lie within `space`. `best` is the number of the study's answer.
+
+    A value is good if it is so for any value of the parameter `compared`.
+    """
     unknown = {name: Effect.unknown(each) for name, each in space.items() if count_values(each) > 1}
     if len(trials) < FEWEST_TRIALS or not unknown:
-        return Effects(unknown, results={each.number: math.nan for each in trials})
+        seen = (each for each in trials if each.values or each.intermediate_values)
+        return Effects(unknown, results={each.number: math.nan for each in seen})
     # These import scipy, which is slow.
     from sweeper.search.estimates import estimate_losses
     from sweeper.search.observations import observe
@@ -117,7 +124,7 @@ def effects_of(
         if best in numbers:
             order.sort(key=lambda row: numbers[row] != best)
         slices = _Slices(posterior, points, [(used[row], points.tried[row]) for row in order], sign)
-        found = {name: slices.effect(column) for column, name in enumerate(points.names)}
+        found = {name: slices.effect(column, compared) for column, name in enumerate(points.names)}
         gain = slices.gain(losses[0]) if best in numbers else None
     return Effects(unknown | {n: each for n, each in found.items() if each}, gain, results)
 
@@ -135,27 +142,26 @@ class _Slices:
         self._posterior, self._points, self._ranked, self._sign = posterior, points, ranked, sign
         self._shares = posterior.shares()
 
-    def effect(self, column: int) -> Effect | None:
+    def effect(self, column: int, compared: str | None) -> Effect | None:
         """None for a parameter that has had only one value."""
         name, distribution = self._points.names[column], self._points.distributions[column]
         having = [(trial, row) for trial, row in self._ranked if name in trial.params]
-        rows = np.array([row for _, row in having])
-        if len(set(rows[:, column])) < 2:
+        if len({row[column] for _, row in having}) < 2:
             return None
+        rows = np.array([row for _, row in having])
         values, positions = _grid(distribution)
         losses = self._posterior.losses_of(self._along(column, rows[:1]))
         curve = [(v, _estimate(self._sign * each)) for v, each in zip(values, losses, strict=True)]
         importance, whole = _estimate(self._shares[column]), Effect.unknown(distribution).good
-        if self._posterior.has_effect[column] < SURE:
-            is_small = np.quantile(self._shares[column], 0.9) < SMALL
-            return Effect(distribution, whole, importance if is_small else None, curve=curve)
+        if (chance := self._posterior.has_effect[column]) < SURE:
+            is_likely = chance >= LIKELY and self._posterior.any_has_effect >= SURE
+            known = importance if is_likely or importance.high < SMALL else None
+            return Effect(distribution, whole, known, curve=curve)
 
-        # Each value is judged with the settings that suit it, such as an optimizer's own rate.
-        firsts = np.unique(rows[:, column], return_index=True)[1]
-        spread = firsts[:: math.ceil(len(firsts) / _REFERENCES)]
-        levels = self._along(column, rows[np.union1d(spread, range(min(len(rows), _REFERENCES)))])
-        behind = levels - levels.min(axis=0)
-        is_good = (behind <= TOLERANCE * self._posterior.noise).mean(axis=1) >= PLAUSIBLE
+        groups = np.array([repr(t.params.get(compared or "")) * (name != compared) for t, _ in having])
+        behind = np.array([self._behind(column, rows[groups == each]) for each in set(groups)])
+        is_good = ((behind <= TOLERANCE).mean(axis=2) >= PLAUSIBLE).any(axis=0)
+        is_good[behind.mean(axis=2).argmin(axis=1)] = True
         own = having[0][0].params[name]
         if count_choices(distribution):
             # A choice that no trial had cannot be ruled out.
@@ -164,11 +170,11 @@ class _Slices:
             return Effect(distribution, good, importance, True, curve=curve)
         inside, gaps = np.flatnonzero(is_good), count_values(distribution) > len(values)
         first, last = max(inside[0] - gaps, 0), min(inside[-1] + gaps, len(values) - 1)
-        bests, margin = behind.argmin(axis=0), len(values) // 20
+        bests, margin = behind.argmin(axis=1), len(values) // 20
         edge: Literal["low", "high"] | None = None
-        if (bests <= margin).mean() >= AT_EDGE:
+        if (bests <= margin).mean(axis=1).max() >= AT_EDGE:
             edge = "low"
-        elif (bests >= len(values) - 1 - margin).mean() >= AT_EDGE:
+        elif (bests >= len(values) - 1 - margin).mean(axis=1).max() >= AT_EDGE:
             edge = "high"
         good = min(values[first], own), max(values[last], own)
         return Effect(distribution, good, importance, True, edge, curve)
@@ -188,6 +194,15 @@ class _Slices:
             possible = possible.clip(-1)
         found = np.random.default_rng(0).uniform(*FOUND, len(now)).clip(0)
         return _estimate(found * (now - possible).clip(0))
+
+    def _behind(self, column: int, rows: Array) -> Array:
+        """How far each value's level is from the best value's. The rows are trials, best first."""
+        # Each value is judged with the settings that suit it, such as an optimizer's own rate.
+        firsts = np.unique(rows[:, column], return_index=True)[1]
+        spread = firsts[:: math.ceil(len(firsts) / _REFERENCES)]
+        levels = self._along(column, rows[np.union1d(spread, range(min(len(rows), _REFERENCES)))])
+        behind: Array = levels - levels.min(axis=0)
+        return behind
 
     def _along(self, column: int, references: Array) -> Array:
         """For each value of the grid, the best level that any of the references has with it."""

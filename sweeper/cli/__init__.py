@@ -244,6 +244,21 @@ def show(
 
 
 @app.command()
+def explain(
+    study: Study,
+    at: Annotated[
+        str | None,
+        typer.Option("--at", metavar="NAME=VALUE", help="Predict for another value of `compare`."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Say what matters, which ranges are good, and whether more budget is worth it."""
+    from sweeper.cli import inspect_commands
+
+    inspect_commands.explain(study, at, as_json=as_json)
+
+
+@app.command()
 def report(study: Study) -> None:
     """Write the study's report.html."""
     from sweeper.cli import inspect_commands

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.access.reading import find_folder, read_study
+from sweeper.analysis import explanation
 from sweeper.analysis.answer import pick_trial
 from sweeper.analysis.results import jsonable
 from sweeper.config.loading import load_config, parse_assignments
@@ -21,6 +22,7 @@ from sweeper.study.layout import shown
 from sweeper.study.record import Outcome
 from sweeper.study.steering import SteeringCommand
 from sweeper.views import overview
+from sweeper.views.explanation import print_explanation
 from sweeper.views.report import write_report
 from sweeper.views.status import print_status, status_json, watch_study
 
@@ -94,6 +96,15 @@ def list_(folder: Path | None, *, as_json: bool) -> None:
     for study in listed:
         if study.problem:
             print(f"warning: {one_line(study.problem)}", file=sys.stderr)
+
+
+def explain(study: Path, at: str | None, *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(explanation.explain(study, at), indent=2))
+        return
+    snapshot = read_study(study)
+    predicted = [] if at is None else explanation.prediction_of(snapshot, at).sentences()
+    print_explanation(snapshot, explanation.explanation_of(snapshot), predicted)
 
 
 def report(study: Path) -> None:

@@ -11,6 +11,8 @@ from sweeper.search.curves import Array
 from sweeper.search.forecast import Forecast
 from sweeper.search.observations import Observation
 
+_LARGEST = 1e150
+"""Beyond this, squares and sums of results would overflow."""
 _LEAST_AGREEMENT = 0.3
 """Reports that correlate less than this with the results say nothing about unfinished trials."""
 
@@ -22,6 +24,7 @@ def estimate_losses(observations: Sequence[Observation]) -> Array:
     """
     curves = [each.curve for each in observations]
     results = np.array([math.nan if each.result is None else each.result for each in curves])
+    results = results.clip(-_LARGEST, _LARGEST)
     has_failed = np.array([each.has_failed for each in curves], bool)
     losses = np.tile(np.where(has_failed, math.inf, results), (3, 1))
     unfinished = np.isnan(losses[0]) & np.array([each.passed > 0 for each in curves], bool)
@@ -33,7 +36,7 @@ def estimate_losses(observations: Sequence[Observation]) -> Array:
     if unfinished.any():
         scores = forecast.mean + np.outer([0, -1, 1], np.sqrt(forecast.variance))
         slope, shift = units
-        losses[:, unfinished] = slope * forecast.loss_at(scores[:, unfinished]) + shift
+        losses[:, unfinished] = slope * forecast.loss_at(scores[:, unfinished]).clip(-_LARGEST, _LARGEST) + shift
     return losses
 
 

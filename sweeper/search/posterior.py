@@ -25,7 +25,14 @@ SIZE = math.log(0.3), 1.2
 SHARED = np.array([(-1.2, 0.8), (-1.0, 0.8), (-1.5, 1.5), (-0.7, 0.8), (1.0, 1.5)])
 """The same for the size of the detail and of the pairs, for the noise, for the factor on the
 predictions' errors, and for the loss above which losses are compressed."""
-LEAST_NOISE = 0.01
+NO_EFFECT = 8.0
+"""Beforehand, every number of parameters with an effect is equally likely, except that none at all
+is this many times as likely."""
+LEAST_NOISE = 2.5
+"""Divided by the number of trials. Some curve goes exactly through any few points, by chance."""
+SHARE_ERROR = 0.5
+"""Predicted results are distorted alike, which more trials do not average out. So the logarithm of
+each effect's variance is taken to be off by this much."""
 FAILED_ERROR = 0.5
 """A failed trial counts as the worst result, give or take this many standard deviations."""
 MOST_PAIRED = 6
@@ -41,6 +48,7 @@ class Posterior:
         """`losses` are as from `estimate_losses`, without NaN, and not all equal."""
         self._space, self._random = space, np.random.default_rng(0)
         self._has_failed = np.isinf(losses[0])
+        self._least_noise = max(LEAST_NOISE / losses.shape[1], 0.01)
         finite = losses[0, ~self._has_failed]
         self._lowest, high = finite.min(), np.quantile(finite, 0.9)
         above = finite[finite > self._lowest] - self._lowest
@@ -62,11 +70,12 @@ class Posterior:
         states = self._run_chain(blocks)
         self.has_effect: Array = np.isfinite(states[:, :count]).mean(axis=0)
         """For each parameter, the probability that it changes the result at all."""
+        self.any_has_effect = float(np.isfinite(states[:, :count]).any(axis=1).mean())
         features = np.hstack([np.ones((len(levels), 1)), *blocks])
         states = states[:: len(states) // STATES]
         self._weights = np.hstack([self._draw(features, state) for state in states])
         self._scales = np.repeat([self._levels(state[-1])[2] for state in states], DRAWS, axis=0).T
-        self.noise: Array = np.repeat(np.exp(states[:, -3]) + LEAST_NOISE, DRAWS)
+        self.noise: Array = np.repeat(np.exp(states[:, -3]) + self._least_noise, DRAWS)
         """The standard deviation of a complete trial's level."""
 
     def levels_at(self, rows: Array) -> Array:
@@ -94,6 +103,7 @@ class Posterior:
         variances = np.array([(terms[i] + terms[count + i]).var(axis=0) for i in range(count)])
         for pair, term in zip(self._pairs, terms[2 * count :], strict=True):
             variances[pair] += term.var(axis=0) / 2
+        variances *= self._random.lognormal(0, SHARE_ERROR, variances.shape)
         shares: Array = variances / (variances.sum(axis=0) + self.noise**2)
         return shares
 
@@ -132,7 +142,7 @@ class Posterior:
         values = np.exp(state)
         sizes, (detail, paired, noise, factor, _) = values[:-5], values[-5:]
         pairs = paired**2 * sizes[self._pairs[:, 0]] * sizes[self._pairs[:, 1]]
-        of_trials = (noise + LEAST_NOISE) ** 2 + (factor * errors) ** 2
+        of_trials = (noise + self._least_noise) ** 2 + (factor * errors) ** 2
         of_blocks = np.concatenate([sizes**2, (detail * sizes) ** 2, pairs])
         return of_blocks, of_trials + FAILED_ERROR**2 * self._has_failed
 
@@ -163,10 +173,10 @@ class Posterior:
             for index, (mean, deviation) in enumerate(zip(means, deviations, strict=True)):
                 moved, old = state.copy(), state[index]
                 if index < count and random.random() < 0.6:
-                    # Beforehand, every number of parameters with an effect is equally likely.
                     others = int(np.isfinite(state[:count]).sum()) - (is_on := old > -math.inf)
                     moved[index] = -math.inf if is_on else random.normal(mean, deviation)
-                    odds = math.log((others + 1) / (count - others)) * (-1 if is_on else 1)
+                    ratio = (others + 1) / (count - others) / (1 if others else NO_EFFECT)
+                    odds = math.log(ratio) * (-1 if is_on else 1)
                 elif old > -math.inf:
                     moved[index] = new = old + random.normal(0, random.uniform(0.2, 1.2))
                     odds = ((old - mean) ** 2 - (new - mean) ** 2) / (2 * deviation**2)

@@ -23,7 +23,7 @@ from sweeper.formatting import (
     show_values,
 )
 from sweeper.study.layout import shown
-from sweeper.views import event_lines
+from sweeper.views import event_lines, explanation
 from sweeper.views.console import size_of, write_lines
 from sweeper.views.events import Event, SweepEnded
 from sweeper.views.exports import BEST_JSON, BEST_LINK, TRIALS_CSV
@@ -58,6 +58,7 @@ def print_summary(study: StudySnapshot) -> None:
     for section in (
         _result(study, answer, width),
         _doubt(study),
+        explanation.summary_lines(study, width),
         _failures(study, width),
         _advice(study, answer, width),
         _files(study, answer),

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from datetime import datetime
 from itertools import islice
 from typing import Any
@@ -18,11 +18,13 @@ from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.advice import advice_of
 from sweeper.analysis.answer import Answer
 from sweeper.analysis.confirmed import read_confirmed
+from sweeper.analysis.effects import Effect
+from sweeper.analysis.explanation import Explanation, good_of
 from sweeper.analysis.results import FailureGroup, attributes_of, group_failures, leaders_of
 from sweeper.formatting import one_line, printable
+from sweeper.search.points import count_choices
 from sweeper.study.record import CONFIRMS
 from sweeper.views.report.curves import learning_curves
-from sweeper.views.report.importance import FEWEST_RESULTS, importances
 from sweeper.views.status import pending_jobs
 
 MOST_COLUMNS = 20
@@ -42,7 +44,7 @@ def report_data(study: StudySnapshot) -> dict[str, Any]:
         "trials": [trial_row(trial) for trial in study.trials],
         "logged": [row for row in map(logged_row, study.trials) if row[1]],
         "curves": learning_curves(study, leaders_of(study)),
-        "importances": importance_data(study),
+        "explanations": explanation_data(study),
         "confirmed": confirmed_data(study),
         "answer": answer_data(study),
     }
@@ -65,7 +67,6 @@ def progress_data(study: StudySnapshot) -> dict[str, Any]:
             {"name": name, "direction": direction}
             for name, direction in zip(names, study.directions, strict=True)
         ],
-        "fewestForImportance": FEWEST_RESULTS,
     }
 
 
@@ -88,8 +89,39 @@ def results_data(study: StudySnapshot) -> dict[str, Any]:
     }
 
 
-def importance_data(study: StudySnapshot) -> list[list[tuple[str, float]]]:
-    return [list(shares.items()) for shares in importances(study)]
+def explanation_data(study: StudySnapshot) -> list[dict[str, Any]]:
+    """One for each objective, and none for the runs of a confirmation."""
+    count = 0 if study.folder.is_confirmation else len(study.directions)
+    return [_explanation(study, Explanation(study, index)) for index in range(count)]
+
+
+def _explanation(study: StudySnapshot, explanation: Explanation) -> dict[str, Any]:
+    results = explanation.results
+    return {
+        "whatMatters": explanation.what_matters(),
+        "tooNarrow": explanation.too_narrow(),
+        "moreBudget": explanation.more_budget(),
+        "space": "\n".join(explanation.next_space()) if explanation.has_enough_trials else None,
+        "parameters": [_parameter(*each) for each in explanation.parameters.items()],
+        "predicted": {
+            trial.number: results[trial.number]
+            for trial in study.trials
+            if not trial.values and math.isfinite(results.get(trial.number, math.nan))
+        },
+    }
+
+
+def _parameter(name: str, effect: Effect) -> dict[str, Any]:
+    """An estimate is a list of its low end, its middle and its high end."""
+    is_range = not count_choices(effect.distribution)
+    return {
+        "name": name,
+        "importance": effect.importance and astuple(effect.importance),
+        "isRange": is_range,
+        "good": good_of(effect) if effect.matters else None,
+        "goodRange": effect.good if effect.matters and is_range else None,
+        "curve": [[cell(value), *map(cell, astuple(result))] for value, result in effect.curve],
+    }
 
 
 def answer_data(study: StudySnapshot) -> dict[str, Any] | None:

@@ -10,7 +10,6 @@ const OVERLAY_COLOURS = "#3b82f6 #f97316 #10b981 #d946ef #eab308 #06b6d4 #e5484d
 
 const numberOf = (trial) => trial.number;
 const scoreIn = (objective) => (trial) => objective.of(trial) ?? trial.report;
-const importanceOf = (study, objective) => new Map(study.data.importances?.[objective.index]);
 const overlayColour = (index) => OVERLAY_COLOURS[index % OVERLAY_COLOURS.length];
 
 function leadingName({ objectives, answer }) {
@@ -27,11 +26,6 @@ function scored(study) {
 
 const cutShortNote = (trials) =>
   trials.some((trial) => !trial.values) ? "An open circle is a trial's last report." : "";
-
-function mostImportantFirst(study, columns, objective) {
-  const shares = importanceOf(study, objective);
-  return [...columns].sort((a, b) => (shares.get(b.name) ?? 0) - (shares.get(a.name) ?? 0));
-}
 
 const runName = (run) => `finalist ${run.finalist} on seed ${run.seed}`;
 
@@ -357,56 +351,6 @@ function parallelFigure(study, objective) {
       lines.length < ranked.length ? `An even sample of ${counted(lines.length)}.` : "",
       kept.length < used.length ? `The ${kept.length} most important parameters.` : "",
     ].join(" "),
-  };
-}
-
-function importanceFigure(study, objective) {
-  if (!study.data.importances) return "This is being worked out.";
-  const count = study.completed.length;
-  const shares = [...importanceOf(study, objective)].slice(0, MOST_AXES).reverse();
-  if (!shares.length) {
-    return `This needs ${study.data.fewestForImportance} completed trials that differ in parameters and value.`;
-  }
-  const places = shares.map((_, index) => index);
-  const ticktext = shares.map(([name]) => label(name, 28));
-  return {
-    traces: [
-      {
-        type: "bar",
-        orientation: "h",
-        x: shares.map(([, share]) => share),
-        y: places,
-        width: Math.min(0.7, shares.length / 8),
-        texttemplate: "%{x:.0%}",
-        textposition: "outside",
-        cliponaxis: false,
-        hoverinfo: "skip",
-        marker: { color: colour("accent") },
-      },
-    ],
-    layout: {
-      showlegend: false,
-      margin: { l: 50, r: 40, t: 28, b: 40 },
-      xaxis: axis("share in reaching the best tenth (PED-ANOVA)", { tickformat: ".0%" }),
-      yaxis: axis("", { tickvals: places, ticktext, showgrid: false, ticklabelstandoff: 6 }),
-    },
-    note: count < 50 ? `A rough guess, from only ${count} completed trials.` : "",
-  };
-}
-
-function sliceFigure(study, param, objective) {
-  const trials = scored(study).filter((trial) => param?.of(trial) != null);
-  if (!trials.length)
-    return param ? "No completed trial has it." : "The trials have no parameters.";
-  const scale = scaleOf(param, trials);
-  const [x, options] = scale.isContinuous
-    ? [param.of, scale.isLog ? logScale(trials.map(param.of)) : {}]
-    : [(trial) => scale.place(param.of(trial)), ticksOf(scale, label)];
-  return {
-    ...marks(study, trials, (some) => resultDots(study, some, x, scoreIn(objective))),
-    layout: { xaxis: axis(param.name, options), yaxis: axis(objective.name) },
-    logValues: trials.map(scoreIn(objective)),
-    note: cutShortNote(trials),
   };
 }
 

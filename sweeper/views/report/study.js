@@ -11,7 +11,7 @@ const valuesOf = (column, trials) => trials.map(column.of).filter((value) => val
 // What the report embeds and the server sends: see data.py. An update holds only what has changed.
 // A column is a named value of every trial. Its `of` gives null or undefined where a trial has none.
 class Study {
-  data = { importances: null, curves: [], runningCurves: [] };
+  data = { explanations: null, curves: [], runningCurves: [] };
   byNumber = new Map();
   revision = 0;
   #logged = new Map();

@@ -91,11 +91,12 @@ function studySections(study) {
       wide: true,
     }),
     plot("parallel", "Parallel coordinates", parallelFigure, { choices: objectives, wide: true }),
+    text("explanation", explanationCard, true),
     plot("importance", "Parameter importance", importanceFigure, {
       choices: objectives,
       isShown: () => !study.isConfirmation,
     }),
-    plot("slice", "Value by parameter", sliceFigure, {
+    plot("slice", "Effect of a parameter", effectFigure, {
       choices: () => [params(), study.objectives],
     }),
     plot("memory", "Peak memory by trial", memoryFigure, {
