@@ -117,8 +117,8 @@ def _sizes_of(study: StudySnapshot, name: str) -> list[float]:
     values = [trial.params[name] for trial in study.trials if name in trial.params]
     if others := [value for value in values if not is_number(value)]:
         raise ConfigError(
-            f"`{shown}` has values that are no numbers, such as {_shown(others[0])}, so they have no"
-            " trend; compare a size, such as a width or a number of tokens"
+            f"`{shown}` has values that are no numbers, such as {_shown(others[0])}, so they have"
+            " no trend; compare a size, such as a width or a number of tokens"
         )
     if not values:
         raise ConfigError(f"no trial has a value of `{shown}` yet; run the sweep first")
@@ -206,7 +206,7 @@ class _Scaling:
         names = [name for name in nearest.trial.params if name != self._name]
         params = self._meeting_requirements(size, names, means, deviations)
         intervals, lines = {}, [f"Predicted for {_shown(self._name)}={_shown(size)}:"]
-        notes = {name: "the best choice" for name in names}
+        notes = dict.fromkeys(names, "the best choice")
         for name, rivals in parameters.rivals.items():
             if rivals:
                 notes[name] = f"at some sizes the best trial had {' or '.join(map(_shown, rivals))}"

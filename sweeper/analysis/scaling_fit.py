@@ -1,7 +1,7 @@
 """Fits one surface to the trials of all sizes, whose lowest point moves along a line.
 
-Near its lowest point the surface is a quadratic, with a level and a steepness for each size. Further
-out it may be steeper on one side, and flatten. Losses are compared on a scale that turns logarithmic
+Near its lowest point the surface is a quadratic, with a level and a height for each size. Further
+out it may be steeper on one side, and flatten. Losses are compared on a scale that is logarithmic
 far from the best, with heavy tails, so a poor or diverged run says little about where the best is.
 The uncertainty is that of a normal distribution around the most probable fit.
 """
@@ -36,6 +36,9 @@ WORST = 10.0
 """All losses that are more than this many such medians from the best count as equal."""
 MISFIT = 1.2
 """Errors of neighbouring trials are alike, so the fit is this much less sure than it looks."""
+BIAS = 0.05
+"""However many trials there are, the surface's true shape may hide the best by this much."""
+USUAL = 0.5
 _ROUNDS = 6
 
 
@@ -106,11 +109,12 @@ class Fit:
         mean, deviation = self._summary(0.5 + parts["centre"] + parts["slope"] * size)
         bend = BEND * (size**2 - np.polyval(np.polyfit(sizes, sizes**2, 1), size))
         off_line = (self._priors["scatter"] ** 2).mean(axis=0) + (bend / self._runs.widths) ** 2
-        return mean, np.sqrt(deviation**2 + off_line)
+        return mean, np.sqrt(deviation**2 + off_line + (BIAS / self._runs.widths) ** 2)
 
     def tried(self) -> tuple[Array, Array]:
         """A row for each size that was tried."""
-        return self._summary(self._lowest(self._parts(self._spread)))
+        mean, deviation = self._summary(self._lowest(self._parts(self._spread)))
+        return mean, np.hypot(deviation, BIAS / self._runs.widths)
 
     def _summary(self, values: Array) -> tuple[Array, Array]:
         return values[0], MISFIT * np.linalg.norm(values[1:] - values[0], axis=0)
@@ -184,4 +188,4 @@ class Fit:
 def _usual(excess: Array) -> float:
     """The median distance from the best loss."""
     above = excess[(excess > 0) & (excess < math.inf)]
-    return float(np.median(above)) if len(above) else 1.0
+    return float(np.quantile(above, USUAL)) if len(above) else 1.0

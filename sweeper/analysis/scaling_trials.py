@@ -36,7 +36,7 @@ def results_of(study: StudySnapshot, name: str, size: float) -> list[Result]:
         trial.number: trial
         for trial in study.trials
         if trial.params.get(name) == size
-        and not trial.outcome.is_fault
+        and not (trial.outcome.is_fault or trial.record.omitted)
         and study.has_present_parameters(trial)
     }
     length = study.settings.get("max_step")
