@@ -243,6 +243,8 @@ class _Scaling:
 
 
 def _setting(axis: Axis, size: float, mean: float, deviation: float) -> Setting:
+    # A line that has run past a parameter's limit must not squeeze the interval against it.
+    mean = axis.position(axis.number(mean))
     low, high = (axis.number(mean + sign * _DEVIATIONS * deviation) for sign in (-1, 1))
     if isinstance(axis.step, int):
         low, high = round(low), round(high)

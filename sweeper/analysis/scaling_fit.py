@@ -16,11 +16,11 @@ from scipy.optimize import least_squares
 
 from sweeper.search.curves import Array
 
-# What is expected before any trial is seen. In the parameter's own units, these are natural
-# logarithms, or quarters of a linear range.
+# What is expected before any trial is seen. A parameter's own unit is its natural logarithm, or a
+# quarter of its range if that is linear.
 SLOPE = 0.7
 """The standard deviation of the exponent of a trend."""
-SCATTER = 0.1
+SCATTER = 0.15
 """How far a size's best setting lies off the line."""
 BEND = 0.04
 """How much the true trend bends, for each squared unit of size."""
@@ -30,7 +30,7 @@ NOISE = 0.2
 """The error of one result, on the scale on which losses are compared."""
 TAILS = 4
 """The degrees of freedom of that error."""
-NEAR = 0.5
+NEAR = 0.2
 """Up to this share of a size's median distance from its best loss, that scale is linear."""
 WORST = 10.0
 """All losses that are more than this many such medians from the best count as equal."""
@@ -38,7 +38,8 @@ MISFIT = 1.2
 """Errors of neighbouring trials are alike, so the fit is this much less sure than it looks."""
 BIAS = 0.05
 """However many trials there are, the surface's true shape may hide the best by this much."""
-USUAL = 0.5
+_BLOWN_UP = 300
+"""Such a run is this many times as far from the best as the three nearest are."""
 _ROUNDS = 6
 
 
@@ -76,7 +77,8 @@ class Fit:
         self._seen = np.arcsinh(excess / NEAR)
         self._unsure = (runs.errors / units / np.hypot(NEAR, excess)) ** 2
 
-        # The unknowns are fitted as multiples of these standard deviations.
+        # The unknowns are fitted as multiples of these standard deviations. The first four place
+        # the lowest point, the next four shape the surface, and the rest scale and lift it.
         self._priors = {
             "centre": np.full(count, 0.4),
             "slope": SLOPE / runs.widths,
@@ -124,18 +126,21 @@ class Fit:
         identity, first = np.eye(len(unknowns)), dict(self._priors)
         noise, weights = 4 * NOISE**2, np.ones(len(self._seen))
 
-        def residuals(point: Array) -> Array:
+        def residuals(move: Array) -> Array:
+            point = unknowns + move
             return np.append(self._misses(point[None])[0] * precision, point)
 
-        def jacobian(point: Array) -> Array:
+        def jacobian(move: Array) -> Array:
+            point = unknowns + move
             misses = self._misses(np.vstack([point, point + 1e-6 * identity]))
             return np.vstack([((misses[1:] - misses[0]) * precision).T / 1e-6, identity])
 
         for rounds_left in reversed(range(_ROUNDS)):
             precision = np.sqrt(weights / (noise + self._unsure))
-            found = least_squares(residuals, unknowns, jacobian, ftol=3e-3, max_nfev=12)
-            unknowns, count = found.x, len(weights)
-            root = np.linalg.cholesky(np.linalg.inv(found.jac.T @ found.jac))
+            # SciPy's first step is as long as the starting point, and 1 if that is 0.
+            found = least_squares(residuals, 0 * unknowns, jacobian, ftol=3e-3, max_nfev=12)
+            unknowns, count = unknowns + found.x, len(weights)
+            root = np.linalg.inv(np.linalg.qr(found.jac, mode="r"))
             if not rounds_left:
                 break
             leverage = ((found.jac[:count] @ root) ** 2).sum(axis=1)
@@ -186,6 +191,6 @@ class Fit:
 
 
 def _usual(excess: Array) -> float:
-    """The median distance from the best loss."""
-    above = excess[(excess > 0) & (excess < math.inf)]
-    return float(np.quantile(above, USUAL)) if len(above) else 1.0
+    """The median distance from the best loss, without runs that blew up, which may be most."""
+    above = np.sort(excess[(excess > 0) & (excess < math.inf)])
+    return float(np.median(above[above / _BLOWN_UP <= above[:3][-1]])) if len(above) else 1.0

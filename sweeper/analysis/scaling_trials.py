@@ -15,6 +15,8 @@ from sweeper.analysis.scaling_fit import Runs
 from sweeper.search.observations import forecast_of, observe
 from sweeper.study.record import Outcome, spelled
 
+_ENOUGH = 200
+
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
@@ -59,11 +61,14 @@ def results_of(study: StudySnapshot, name: str, size: float) -> list[Result]:
             )
             losses, errors = np.where(forecast.is_known, middle, math.nan), (high - low) / 2
     losses[has_failed], errors[has_failed] = math.inf, 0
-    return [
+    results = [
         Result(trials[each.number], size, loss, error)
         for each, loss, error in zip(observations, losses.tolist(), errors.tolist(), strict=True)
         if not math.isnan(loss) and trials[each.number].outcome is not Outcome.SKIPPED
     ]
+    # Of very many trials, an even sample is fitted. It begins with the best complete one.
+    results.sort(key=lambda each: (not each.trial.values, each.loss))
+    return results[:: len(results) // _ENOUGH + 1]
 
 
 @dataclass(frozen=True)
@@ -122,7 +127,9 @@ def _axis_of(name: str, trials: Sequence[TrialSnapshot]) -> Axis | None:
     is_derived = any(name in trial.record.real_values for trial in having)
     if isinstance(drawn, FloatDistribution | IntDistribution) and not is_derived:
         low, high = min(drawn.low, *values), max(drawn.high, *values)
-        return None if drawn.single() else Axis(name, low, high, drawn.log and low > 0, drawn.step)
+        # A setting with so wide a range moves by factors, however it was drawn.
+        log = low > 0 and (drawn.log or high >= 10 * low)
+        return None if drawn.single() else Axis(name, low, high, log, drawn.step)
     choices = () if is_derived else getattr(drawn, "choices", ())
     listed = sorted({*values, *filter(is_number, choices)})
     if len(listed) < 3:

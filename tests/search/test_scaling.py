@@ -86,6 +86,27 @@ def test_trends_give_each_size_and_the_line(falling):
         assert each["interval"][0] < 0.64 / each["size"] < each["interval"][1]
 
 
+@pytest.mark.parametrize("blown_up", [11, 1e30, math.nan])
+def test_most_runs_may_blow_up(blown_up):
+    def loss(params):
+        return lr_loss(params) if params["lr"] * params["width"] < 2 else blown_up
+
+    study = study_of(loss, {"lr": FloatDistribution(5e-4, 10, log=True)})
+    assert predict_at(study, "width", 512).params["lr"] == pytest.approx(0.01 / 8, rel=0.5)
+
+
+def test_a_rate_that_was_drawn_linearly_still_falls_by_factors():
+    study = study_of(lr_loss, {"lr": FloatDistribution(1e-4, 0.02)})
+    assert holds(predict_at(study, "width", 1024), "lr", 0.01 / 16)
+
+
+def test_sizes_that_lie_on_no_line_give_a_wide_interval():
+    study = study_of(lambda p: lr_loss(p | {"width": 512 if p["width"] == 128 else 64}))
+    low, high = predict_at(study, "width", 512).intervals["lr"]
+    assert high > 30 * low
+    assert not trends(study, "width").parameters["lr"].is_clear
+
+
 def test_a_score_is_maximized():
     study = study_of(lambda params: -lr_loss(params), direction="maximize")
     assert holds(predict_at(study, "width", 512), "lr", 0.01 / 8)
@@ -114,6 +135,7 @@ def test_no_size_gets_nonsense(size):
     assert isinstance(params["warmup"], int)
     assert params["warmup"] > 0 == params["warmup"] % 10
     assert all(holds(prediction, name, value) for name, value in params.items())
+    assert all(low < high for low, high in prediction.intervals.values())
 
 
 def test_listed_numbers_follow_their_trend():
