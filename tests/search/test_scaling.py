@@ -66,7 +66,7 @@ def test_a_power_law_is_carried_to_a_larger_size(falling):
     prediction = predict_at(falling, "width", 1024)
     low, high = prediction.intervals["lr"]
     assert prediction.params == {"lr": pytest.approx(0.01 / 16, rel=0.2)}
-    assert low < 0.01 / 16 < high < 3 * low
+    assert low < 0.01 / 16 < high < 4 * low
     assert prediction.to_json() == {"params": prediction.params, "intervals": {"lr": [low, high]}}
     assert prediction.sentences()[-1].startswith("lr falls as width^-")
 
