@@ -39,7 +39,7 @@ TOLERANCE = 0.1
 """A value is as good as the best within this many standard deviations of the trials' results."""
 PLAUSIBLE = 0.08
 """It is good if it has this chance of being as good as the best."""
-AT_EDGE = 0.8
+AT_EDGE = 0.7
 """A range is too narrow if the best is in its outermost twentieth with this probability."""
 FOUND = -0.3, 1.0
 """Twice the budget finds a share of the possible gain that lies evenly in here, and is at least 0."""

@@ -22,7 +22,7 @@ DEGREE = 12
 """A range's curve is a polynomial. Its first two terms are its trend, and the rest its detail."""
 SIZE = math.log(0.3), 1.2
 """The mean and the standard deviation of the logarithm of an effect's size, if there is one."""
-SHARED = np.array([(-1.2, 0.8), (-1.0, 0.8), (-1.5, 1.5), (-0.7, 0.8), (1.0, 1.5)])
+SHARED = np.array([(-1.2, 0.8), (-1.0, 0.8), (-1.5, 1.5), (-0.7, 0.8), (1.7, 1.5)])
 """The same for the size of the detail and of the pairs, for the noise, for the factor on the
 predictions' errors, and for the loss above which losses are compressed."""
 NO_EFFECT = 8.0
@@ -30,15 +30,17 @@ NO_EFFECT = 8.0
 is this many times as likely."""
 LEAST_NOISE = 2.5
 """Divided by the number of trials. Some curve goes exactly through any few points, by chance."""
-SHARE_ERROR = 0.5
+SHARE_ERROR = 0.8
 """Predicted results are distorted alike, which more trials do not average out. So the logarithm of
 each effect's variance is taken to be off by this much."""
 FAILED_ERROR = 0.5
 """A failed trial counts as the worst result, give or take this many standard deviations."""
+BLOWN_UP = 1000
+"""Losses beyond a gap of this factor have blown up, and how large they are means nothing."""
 MOST_PAIRED = 6
 MOST_IN_CHAIN = 120
 """The chain sees this many trials, which keeps it quick. The samples are fitted to all."""
-ROUNDS, WARM_UP, STATES, DRAWS = 150, 30, 40, 10
+ROUNDS, WARM_UP, STATES, DRAWS = 200, 40, 40, 10
 
 
 class Posterior:
@@ -51,7 +53,10 @@ class Posterior:
         self._least_noise = max(LEAST_NOISE / losses.shape[1], 0.01)
         finite = losses[0, ~self._has_failed]
         self._lowest, high = finite.min(), np.quantile(finite, 0.9)
-        above = finite[finite > self._lowest] - self._lowest
+        above = np.sort(finite[finite > self._lowest] - self._lowest)
+        upper = above[len(above) // 2 :]
+        if len(gaps := np.flatnonzero(upper[1:] > BLOWN_UP * upper[:-1])):
+            high = min(high, self._lowest + upper[gaps[0]])
         self._unit = float(np.median(above)) if len(above) else abs(self._lowest) or 1.0
         worst = min(finite.max(), high + 3 * max(high - self._lowest, self._unit))
         worst = max(worst, self._lowest + self._unit)
@@ -167,7 +172,9 @@ class Posterior:
             factor, solved, _ = lapack.dposv(covariance.reshape(size, size).T, levels, lower=True)
             return float(stretch - np.log(factor.diagonal()).sum() - levels @ solved / 2)
 
+        # It starts from pure noise, so that only evidence can lead it to an effect.
         state, states = means.copy(), []
+        state[:count], state[-3] = -math.inf, 0.0
         likelihood = log_likelihood(state)
         for _ in range(ROUNDS):
             for index, (mean, deviation) in enumerate(zip(means, deviations, strict=True)):

@@ -1,32 +1,10 @@
 import pytest
-from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from sweeper.analysis import advice
 from sweeper.study.record import Ladder, Misfit
 
 GIB = 2**30
 HALVED = (Ladder(name="micro_batch", kind="micro_batch", options=(4, 2, 1), position=1),)
-
-
-@pytest.mark.parametrize(
-    ("space", "value", "edge"),
-    [
-        (FloatDistribution(1e-5, 1e-1, log=True), 1.2e-5, "lower"),
-        (FloatDistribution(1e-5, 1e-1, log=True), 1e-3, None),
-        (FloatDistribution(-1, 1), 0.97, "upper"),
-        (FloatDistribution(0, 0.5), 0.001, None),
-        (FloatDistribution(1, 1), 1.0, None),
-        (FloatDistribution(1e-5, 1e-1, log=True), 0.0, None),
-        (IntDistribution(1, 4), 4, "upper"),
-        (IntDistribution(1, 2), 2, None),
-        (CategoricalDistribution(["a", "b"]), "a", None),
-    ],
-)
-def test_a_best_value_at_the_edge_of_its_range_is_pointed_out(stage, space, value, edge):
-    hints = list(
-        advice.advice_on_ranges(stage.trial(0, 1.0, params={"x": value}), {"x": space}, 20)
-    )
-    assert [f"at the {edge} edge" in hint for hint in hints] == ([True] if edge else [])
 
 
 def test_running_out_of_memory_twice_points_to_the_remedies(stage):

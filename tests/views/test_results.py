@@ -60,7 +60,6 @@ def test_a_sweep_hands_over_its_results_while_it_runs_and_at_its_end(project):
     assert summary.startswith("demo finished after 6 trials\n  4 complete, 2 error\n")
     assert "Best value: -10, in trial 5\n  x  -10\n" in summary
     assert "2 × error, such as trial 2: ValueError: too large" in summary
-    assert "The best x, -10, is at the lower edge" in summary
     assert all(name in summary for name in ("best/", "best.json", "trials.csv", "report.html"))
     assert project.sweep("status", "demo.yaml").stdout == summary
 

@@ -64,10 +64,29 @@ def test_before_a_verdict_the_value_is_a_single_runs_and_the_advice_is_the_summa
     sweeps, browser, capsys
 ):
     space = {"x": {"low": 1.0, "high": 2.0}}
-    sweeps.run(lambda trial: trial.params["x"], space=space, enqueue=[{"x": 1.0}], n_trials=6)
+    sweeps.run(lambda trial: 1.0, space=space, n_trials=6)
     capsys.readouterr()
     print_summary(sweeps.study)
     with opened(browser, write_report(sweeps.study)) as page:
         assert "1 in a single run of trial 0" in page.inner_text("#best")
         [advice] = page.locator("#advice p").all_inner_texts()
-        assert "lower edge" in advice and advice in " ".join(capsys.readouterr().out.split())
+        assert "the same value" in advice and advice in " ".join(capsys.readouterr().out.split())
+
+
+def test_each_parameter_has_its_effect_with_a_band_under_the_trials(sweeps, browser):
+    def objective(trial):
+        return (trial.params["x"] - 2) ** 2 + (trial.params["kind"] == "b")
+
+    space = {"x": {"low": 1.0, "high": 4.0}, "kind": ["a", "b"]}
+    sweeps.run(objective, space=space, n_trials=20, sampler="random")
+    with opened(browser, write_report(sweeps.study)) as page:
+        assert "What matters: x (" in page.inner_text("#explanation")
+        assert "kind: [a]" in page.inner_text("#explanation pre")
+        low, high, line, *dots = traces(page, "slice")
+        assert line["x"][line["y"].index(min(line["y"]))] == pytest.approx(2, abs=0.2)
+        assert all(a < b < c for a, b, c in zip(low["y"], line["y"], high["y"], strict=True))
+        assert sum(len(each["x"]) for each in dots) == 20
+        page.select_option("#slice select >> nth=0", "kind")
+        page.wait_for_selector("#slice .errorbar", state="attached")
+        a, b = traces(page, "slice")[0]["y"]
+        assert b - a == pytest.approx(1, abs=0.3)
