@@ -72,8 +72,9 @@ def on_range(effect, best):
         place = position_of(each, best)
         edge = "low" if place < 0.1 else "high" if place > 0.9 else None
         if effect.at_edge:
-            yield "a range that is called too narrow has its best in that tenth", (
-                effect.at_edge == edge
+            yield (
+                "a range that is called too narrow has its best in that tenth",
+                (effect.at_edge == edge),
             )
         if edge:
             yield "a best in an outer tenth is pointed out", effect.at_edge == edge
@@ -84,7 +85,9 @@ def on_range(effect, best):
 def on_noise(task, done):
     found = explained(task, done.trials).parameters.values()
     claims = (
-        each.matters or importance(each) > LARGE or each.good != Effect.unknown(each.distribution).good
+        each.matters
+        or importance(each) > LARGE
+        or each.good != Effect.unknown(each.distribution).good
         for each in found
     )
     yield "pure noise yields a claim", any(claims)
@@ -94,7 +97,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sweeps", type=int, default=200)
     parser.add_argument("--first", type=int, default=1000, help="the first seed")
-    parser.add_argument("--cache", type=Path, help="keeps the sweeps, to measure a changed analysis")
+    parser.add_argument(
+        "--cache", type=Path, help="keeps the sweeps, to measure a changed analysis"
+    )
     options = parser.parse_args()
     if options.cache:
         options.cache.mkdir(parents=True, exist_ok=True)

@@ -42,7 +42,7 @@ PLAUSIBLE = 0.08
 AT_EDGE = 0.7
 """A range is too narrow if the best is in its outermost twentieth with this probability."""
 FOUND = -0.3, 1.0
-"""Twice the budget finds a share of the possible gain that lies evenly in here, and is at least 0."""
+"""Twice the budget finds a share of the possible gain from this range. Below 0 it finds none."""
 INTERVAL = 0.05, 0.5, 0.95
 _GRID = 41
 _REFERENCES = 8
@@ -83,7 +83,7 @@ class Effects:
     gain: Estimate | None = None
     """From doubling the budget. It is positive, whichever way the study goes."""
     results: Mapping[int, float] = field(default_factory=dict)
-    """By number, the result or predicted result of each trial that counts. Infinite if it failed."""
+    """By number, the result or predicted result of each trial that counts. Failed is infinite."""
 
 
 def effects_of(
@@ -158,7 +158,9 @@ class _Slices:
             known = importance if is_likely or importance.high < SMALL else None
             return Effect(distribution, whole, known, curve=curve)
 
-        groups = np.array([repr(t.params.get(compared or "")) * (name != compared) for t, _ in having])
+        groups = np.array(
+            [repr(t.params.get(compared or "")) * (name != compared) for t, _ in having]
+        )
         behind = np.array([self._behind(column, rows[groups == each]) for each in set(groups)])
         is_good = ((behind <= TOLERANCE).mean(axis=2) >= PLAUSIBLE).any(axis=0)
         is_good[behind.mean(axis=2).argmin(axis=1)] = True

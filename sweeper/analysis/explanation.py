@@ -117,7 +117,9 @@ class Explanation:
         if not self._dimensions:
             return
         yield from space_lines(next_space(self._dimensions, self.parameters, self._study.settings))
-        if left := [one_line(name, 100) for name in self.parameters if name not in self._dimensions]:
+        if left := [
+            one_line(name, 100) for name in self.parameters if name not in self._dimensions
+        ]:
             yield f"  # Left out, as not all trials had the same range: {', '.join(left)}"
 
     def _has_run_every_point(self) -> bool:
@@ -130,7 +132,10 @@ class Explanation:
             repr(sorted(trial.drawn.items()))
             for trial in self._study.trials
             if trial.values
-            and all(trial.stored.distributions[n] == space[n].distribution for n in space.keys() & trial.drawn.keys())
+            and all(
+                trial.stored.distributions[n] == space[n].distribution
+                for n in space.keys() & trial.drawn.keys()
+            )
         }
         return len(run) >= grid_size(space)
 

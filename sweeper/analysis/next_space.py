@@ -1,4 +1,4 @@
-"""The `space` for the next sweep: narrowed to what is good, and widened where that is at an edge."""
+"""The `space` for the next sweep: narrowed to what is good, and widened at an edge."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ def next_space(
     for dimension in space.values():
         for parent, values in dimension.when.items():
             named[parent] += values
-    fixed = {settings.get("compare"), *seeds_among(dict.fromkeys(space, 0), settings.get("command"))}
+    fixed = {
+        settings.get("compare"),
+        *seeds_among(dict.fromkeys(space, 0), settings.get("command")),
+    }
     return {
         name: _changed(each, effects[name], named[name])
         if name in effects and effects[name].matters and name not in fixed
@@ -59,7 +62,7 @@ def _changed(dimension: Dimension, effect: Effect, named: Sequence[Any]) -> Dime
 def further(bounds: Any, edge: str) -> Any:
     """A new end for a range, half its width further out. It is the old one if none makes sense.
 
-    A number keeps its sign and a count stays above 0. A fraction, such as a momentum, stays below 1.
+    A number keeps its sign and a count stays above 0. A fraction stays below 1.
     """
     low, high, step = bounds.low, bounds.high, bounds.step
     end, way = (low, -1) if edge == "low" else (high, 1)

@@ -29,7 +29,7 @@ _LOG_SPAN = 50
 
 
 class TriedSpace:
-    """The trials that say something about their parameters, with the values that they really had."""
+    """The trials that say something about their parameters, with their real values."""
 
     def __init__(self, study: StudySnapshot) -> None:
         declared = study.settings.get("space") or {}
@@ -95,8 +95,10 @@ def _covering(distributions: Sequence[Any], values: Sequence[Any]) -> BaseDistri
         step = None
     if isinstance(last, IntDistribution):
         return IntDistribution(int(low), int(high), last.log, step or 1)
-    return FloatDistribution(round(low, 12), round(high, 12), step=step) if step else (
-        FloatDistribution(low, high, last.log)
+    return (
+        FloatDistribution(round(low, 12), round(high, 12), step=step)
+        if step
+        else (FloatDistribution(low, high, last.log))
     )
 
 

@@ -36,7 +36,9 @@ def estimate_losses(observations: Sequence[Observation]) -> Array:
     if unfinished.any():
         scores = forecast.mean + np.outer([0, -1, 1], np.sqrt(forecast.variance))
         slope, shift = units
-        losses[:, unfinished] = slope * forecast.loss_at(scores[:, unfinished]).clip(-_LARGEST, _LARGEST) + shift
+        losses[:, unfinished] = (
+            slope * forecast.loss_at(scores[:, unfinished]).clip(-_LARGEST, _LARGEST) + shift
+        )
     return losses
 
 

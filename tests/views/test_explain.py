@@ -1,4 +1,4 @@
-"""`sweep explain` on sweeps of known truth. benchmarks/explain.py measures how often it is right."""
+"""`sweep explain` on sweeps of known truth. benchmarks/explain.py has its error rates."""
 
 import json
 import math
@@ -92,9 +92,13 @@ def test_the_gain_is_in_the_units_that_the_objective_returns(sweeps):
 
 def test_pure_noise_explains_nothing(sweeps):
     noise = random.Random(0)
-    sweeps.run(lambda trial: noise.gauss(0 * len(trial.params), 1), space=SPACE, n_trials=40, **AT_RANDOM)
+    sweeps.run(
+        lambda trial: noise.gauss(0 * len(trial.params), 1), space=SPACE, n_trials=40, **AT_RANDOM
+    )
     parameters = sweeper.explain(sweeps.folder)["parameters"]
-    assert all((each["importance"] or 0) < 0.05 and not each["at_edge"] for each in parameters.values())
+    assert all(
+        (each["importance"] or 0) < 0.05 and not each["at_edge"] for each in parameters.values()
+    )
     assert parameters["lr"]["good"] == [1e-5, 1.0]
     assert printed().startswith("Cannot tell what matters")
     assert pasted() == {name: read_dimension(each) for name, each in SPACE.items()}
@@ -222,7 +226,7 @@ def test_several_objectives_are_explained_one_by_one_in_the_report(sweeps):
         n_trials=15,
         sampler="random",
     )
-    with pytest.raises(sweeper.ConfigError, match="has 2 objectives.*`sweep report`"):
+    with pytest.raises(sweeper.ConfigError, match=r"has 2 objectives.*`sweep report`"):
         sweeper.explain(sweeps.folder)
     x, y = (each["parameters"][0] for each in explanation_data(sweeps.study))
     assert (x["name"], x["goodRange"][0], y["name"], y["goodRange"][1]) == ("x", 0, "y", 1)

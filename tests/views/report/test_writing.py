@@ -22,7 +22,10 @@ def test_sweep_report_writes_the_page_again_and_loads_neither_torch_nor_plotly(p
     done = project.python("-X", "importtime", "-m", "sweeper", "report", "sweeps/demo")
     assert "sweeps/demo/report.html" in done.stdout
     assert not re.search(r"\| +(torch|plotly\.\w+)$", done.stderr, re.MULTILINE)
-    assert [each["name"] for each in data_in(report)["explanations"][0]["parameters"]] == ["x", "idle"]
+    assert [each["name"] for each in data_in(report)["explanations"][0]["parameters"]] == [
+        "x",
+        "idle",
+    ]
 
 
 def test_curves_are_thinned_but_keep_their_ends_and_the_best_trial(stage):
