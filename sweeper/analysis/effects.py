@@ -189,13 +189,13 @@ class _Slices:
         lacking = sum((level - self._along(c, row).min(axis=0)).clip(0) for c in columns)
         now, possible = posterior.losses_of(np.array([level, level - lacking]))
         # A loss stays above 0, and a score that has stayed within 0 and 1 goes on doing so.
-        finite = seen[np.isfinite(seen)]
+        finite, gap = seen[np.isfinite(seen)], now - possible
         if finite.min() >= 0:
-            possible = possible.clip(0)
+            gap = np.minimum(gap, now.clip(finite.min()))
         elif self._sign < 0 and finite.min() >= -1 and finite.max() <= 0:
-            possible = possible.clip(-1)
+            gap = np.minimum(gap, now.clip(finite.min()) + 1)
         found = np.random.default_rng(0).uniform(*FOUND, len(now)).clip(0)
-        return _estimate(found * (now - possible).clip(0))
+        return _estimate(found * gap)
 
     def _behind(self, column: int, rows: Array) -> Array:
         """How far each value's level is from the best value's. The rows are trials, best first."""

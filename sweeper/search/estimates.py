@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sweeper.search.curves import Array
+from sweeper.search.curves import Array, Curve
 from sweeper.search.forecast import Forecast
 from sweeper.search.observations import Observation
 
@@ -39,7 +39,30 @@ def estimate_losses(observations: Sequence[Observation]) -> Array:
         losses[:, unfinished] = (
             slope * forecast.loss_at(scores[:, unfinished]).clip(-_LARGEST, _LARGEST) + shift
         )
+        # Ranks say little of how poor a poor trial is, so the forecast flatters it.
+        least = _least_losses(curves, np.flatnonzero(unfinished).tolist(), slope)
+        losses[:, unfinished] += (least - losses[0, unfinished]).clip(0)
     return losses
+
+
+def _least_losses(curves: Sequence[Curve], rows: Sequence[int], most_kept: float) -> Array:
+    """What these trials come to if they stay as far behind as complete trials have surely done."""
+    complete = [each for each in curves if each.result is not None and each.passed]
+    least = np.full(len(rows), -math.inf)
+    passed = np.array([curves[row].passed for row in rows])
+    own = np.array([curves[row].recent[curves[row].passed - 1] for row in rows])
+    for count in set(passed.tolist()):
+        pairs = np.array([(each.recent[count - 1], each.result) for each in complete]).reshape(
+            -1, 2
+        )
+        early, final = pairs[(np.abs(pairs) < _LARGEST).all(axis=1)].T
+        if len(early) > 2 and early.var() and final.var():
+            fit = np.corrcoef(early, final)[0, 1]
+            error = math.sqrt(max(1 - fit**2, 0) / (len(early) - 2))
+            kept = min((fit - error) * final.std() / early.std(), most_kept)
+            behind = (passed == count) & (own > early.mean()) & (kept > 0)
+            least[behind] = final.mean() + kept * (own[behind].clip(max=_LARGEST) - early.mean())
+    return least
 
 
 def _units_of_results(observations: Sequence[Observation]) -> tuple[float, float] | None:
