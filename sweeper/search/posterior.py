@@ -116,14 +116,13 @@ class Posterior:
         """Functions of one parameter that average 0, and are 0 for a trial that lacks it."""
         distribution, lacks = self._space.distributions[column], np.isnan(positions)
         positions = np.where(lacks, 0.5, positions)
-        basis: Array
         if choices := count_choices(distribution):
             basis = (np.eye(choices) - 1 / choices)[(positions * choices).astype(int)]
         else:
             degrees = np.arange(1, min(DEGREE, count_values(distribution) - 1) + 1)
             sizes = np.sqrt(2 * degrees + 1) * np.where(degrees < 3, 0.7, (3 / degrees) ** 1.5)
             basis = legvander(2 * positions - 1, len(degrees))[:, 1:] * sizes
-        return basis * ~lacks[:, None]
+        return np.where(lacks[:, None], 0.0, basis)
 
     def _blocks(self, rows: Array) -> list[Array]:
         """The features of each parameter's trend, then of its detail, and then of each pair."""
