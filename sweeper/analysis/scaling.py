@@ -168,12 +168,13 @@ class _Scaling:
         (slopes, deviations), found = self._fit.slopes(), {}
         for column, axis in enumerate(self._parameters.axes):
             scale = (axis.width if axis.log else axis.high - axis.low) / self._unit
-            slope, margin = slopes[column] * scale, _DEVIATIONS * deviations[column] * scale
+            slope = float(slopes[column] * scale)
+            margin = float(_DEVIATIONS * deviations[column] * scale)
             sizes, points = (
                 tuple(_setting(axis, size, mean[column], sd[column]) for size, mean, sd in each)
                 for each in (tried, line)
             )
-            interval, is_clear = (slope - margin, slope + margin), bool(abs(slope) > margin)
+            interval, is_clear = (slope - margin, slope + margin), abs(slope) > margin
             found[axis.name] = Trend(axis.log, slope, interval, is_clear, sizes, points)
         lines = [self._describe(name, trend) for name, trend in found.items()]
         if self._left_out:
@@ -236,6 +237,7 @@ class _Scaling:
             params = {name: values[name] for name in names}
             if not (unmet := required.first_unmet(params | {self._name: size})):
                 return params
+        assert unmet
         raise ConfigError(
             f"at {_shown(self._name)}={_shown(size)}, no settings near the best meet"
             f" `{_shown(unmet.text)}` of `require`; give a value that suits it"

@@ -170,7 +170,8 @@ class Fit:
 
     def _lowest(self, parts: dict[str, Array]) -> Array:
         line = parts["centre"][:, None] + parts["slope"][:, None] * self._runs.sizes[:, None]
-        return 0.5 + line + parts["scatter"]
+        lowest: Array = 0.5 + line + parts["scatter"]
+        return lowest
 
     def _misses(self, unknowns: Array) -> Array:
         """By how much each of several fits misses each trial's loss."""
