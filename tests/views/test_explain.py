@@ -11,12 +11,14 @@ from optuna.distributions import FloatDistribution, IntDistribution
 from typer.testing import CliRunner
 
 import sweeper
+from sweeper.analysis.explanation import Explanation, prediction_of
 from sweeper.analysis.next_space import further
 from sweeper.cli import app
 from sweeper.config.loading import load_config
 from sweeper.config.space import read_dimension
 from sweeper.views.report.data import explanation_data
 from sweeper.views.summary import print_summary
+from tests.search import test_scaling
 
 LR = {"low": 1e-5, "high": 1.0, "log": True}
 UNIT = {"low": 0.0, "high": 1.0, "type": "float"}
@@ -244,3 +246,10 @@ def test_a_prediction_needs_a_value_of_a_compared_parameter(sweeps, at, problem)
     sweeps.run(lambda trial: 1.0, space={"width": [1, 2]}, n_trials=1)
     with pytest.raises(sweeper.ConfigError, match=problem):
         sweeper.explain(sweeps.folder, at=at)
+
+
+def test_with_compare_a_range_is_good_for_each_value_and_another_can_be_predicted():
+    study = test_scaling.study_of(test_scaling.lr_loss)
+    low, high = Explanation(study).parameters["lr"].good
+    assert low < 0.01 / 4 and 0.01 < high < 0.1
+    assert test_scaling.holds(prediction_of(study, "width=512"), "lr", 0.01 / 8)
