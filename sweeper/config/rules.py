@@ -25,8 +25,8 @@ from sweeper.config.expression_rules import check_expressions
 from sweeper.config.expressions import spelling_of
 from sweeper.config.names import direction_of
 from sweeper.config.readers import Invalid, KeyPath, Mistake, Mistakes, closest, suggestion
-from sweeper.config.script_values import left_out_of_defaults
-from sweeper.config.settings import Settings, read_settings
+from sweeper.config.script_values import left_out_of_defaults, seeds_among
+from sweeper.config.settings import Confirm, Settings, read_settings
 from sweeper.config.space import (
     Choices,
     Dimension,
@@ -74,7 +74,7 @@ def resolve(
     }
     mistakes.raise_if_any()
     settings = settings.but(**checked)
-    if settings.confirm:
+    if settings.confirm and not settings.compare:
         require_whole_defaults(settings)
     return settings
 
@@ -108,6 +108,8 @@ def _defaults(settings: Settings) -> dict[str, Any]:
     has_an_end = settings.timeout or settings.budget or settings.is_grid
     if has_an_end or ends_by_itself(settings.sampler):
         defaults["n_trials"] = None
+    if settings.compare and len(settings.direction) == 1:
+        defaults["confirm"] = Confirm()
     if settings.ray or settings.gpus_per_trial == "auto":
         defaults["n_jobs"] = "auto"
     if settings.command or settings.budget or len(settings.direction) > 1:
@@ -143,6 +145,7 @@ class Rules:
         self._objectives()
         self._budget()
         self._grid()
+        self._compare()
         self._gpus()
         self._slurm()
         self._memory()
@@ -227,6 +230,8 @@ class Rules:
             self.add(("target",), f"{several}; remove it")
         if settings.confirm:
             self.add(("confirm",), f"{several}; remove it")
+        if settings.compare:
+            self.add(("compare",), f"{several}; remove it")
         if settings.budget:
             self.add(("budget",), f"{several}; use `n_trials` or `timeout`")
         sampler = settings.sampler
@@ -256,6 +261,50 @@ class Rules:
         for name, dimension in self.space.items():
             if dimension.points() is None:
                 self.add(("space", name), "a grid needs points; add `step`, or list the values")
+
+    def _compare(self) -> None:
+        settings, name, path = self.settings, self.settings.compare, ("compare",)
+        if not name:
+            return
+        if name not in self.parameters:
+            if self.parameters or self._has_mistake("space"):
+                self._unknown_parameter(path, name)
+            else:
+                self.add(path, f"needs the choices of `{name}`; add `space: {{{name}: [...]}}`")
+        if not (dimension := self.space.get(name)):
+            return
+        if not isinstance(dimension, Choices):
+            self.add(path, f"`{name}` is a range; list the values to compare, as `{name}: [...]`")
+        elif len(dimension.values) < 2:
+            self.add(path, f"`{name}` has only one choice; add another to compare it with")
+        elif dimension.when:
+            self.add(path, f"`{name}` has a `when`, but every trial needs a value; remove that")
+        elif seeds_among({name: dimension.values[0]}, settings.command):
+            self.add(path, f"`{name}` is a seed, and each value is run on fresh seeds; name another")
+        else:
+            self._shares(name, len(dimension.values))
+        if settings.target is not None:
+            self.add(("target",), "would cut one value of `compare` short; remove it")
+        if ends_by_itself(settings.sampler):
+            message = "would share one list of points among the values of `compare`"
+            self.add(("sampler",), f"{message}; use `sampler: grid` with `space`")
+        if settings.defaults and name not in self._with_implied(settings.defaults):
+            self.add(("defaults",), f"must say which `{name}` they are for; add {{{name}: ...}}")
+
+    def _with_implied(self, params: Mapping[str, Any]) -> Mapping[str, Any]:
+        with suppress(Invalid):
+            return read_params(self.space, params)
+        return params
+
+    def _shares(self, name: str, count: int) -> None:
+        """It takes two trials to tune anything."""
+        settings = self.settings
+        needed = count * (1 if settings.is_grid or self.parameters == [name] else 2)
+        problem = f"is too small to tune {count} values of `{name}`; give at least {needed}"
+        if (settings.n_trials or needed) < needed and not self.unread & {"n_trials", "budget"}:
+            self.add(("n_trials",), f"{settings.n_trials} {problem}, and better {20 * count}")
+        if (size := settings.budget) and size.unit == "trainings" and size.total < needed:
+            self.add(("budget",), f"{size.to_plain()} {problem}x, and better {10 * count}x")
 
     def _gpus(self) -> None:
         gpus, share = self.settings.gpus, self.settings.gpus_per_trial

@@ -13,7 +13,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from enum import Flag, auto
 from pathlib import Path
@@ -464,6 +464,7 @@ class Settings(Frozen):
         _read(several(mapping(readers.data))),
         Trait.SEARCH_ONLY | Trait.SWEEP_ONLY | Trait.FLAT,
     ] = ()
+    compare: Annotated[str | None, _read(label), Trait.SEARCH_ONLY | Trait.SWEEP_ONLY] = None
     confirm: Annotated[Confirm | None, _read(read_confirm), Trait.SWEEP_ONLY] = None
     budget: Annotated[
         BudgetSize | None,
@@ -558,6 +559,20 @@ class Settings(Frozen):
     @property
     def requirements(self) -> Requirements:
         return Requirements(self.require, self.derived)
+
+    @property
+    def compared_values(self) -> Sequence[Any]:
+        """The choices of the parameter that `compare` names. The first is the baseline."""
+        return (self.space[self.compare].points() or ()) if self.compare else ()
+
+    def for_value(self, value: Any) -> Settings:
+        """The settings of the search for one value of `compare`."""
+        name = self.compare
+        assert name and isinstance(choices := self.space[name], Choices)
+        return self.but(
+            space={**self.space, name: replace(choices, values=(value,))},
+            defaults=self.defaults and {**self.defaults, name: value},
+        )
 
     @property
     def plain_max_step(self) -> int | None:
@@ -705,6 +720,8 @@ class Settings(Frozen):
                 f"`min_step` is {self.min_step}, so a training of {unit} steps always runs to its"
                 " end; lower it to stop poor trials early"
             )
+        if self.compare and self.confirm and self.confirm.top not in (1, Confirm().top):
+            yield "`confirm.top` has no effect with `compare`, which runs the best of each value"
         if self.gpus == "none" and "gpus_per_trial" in self.given:
             yield "`gpus_per_trial` has no effect with `gpus: none`"
         if self.env.keys() & MASKS:
@@ -742,7 +759,8 @@ class Settings(Frozen):
         values = self._by_key() | {
             "direction": self.direction[0] if len(self.direction) == 1 else self.direction,
             "enqueue": [real_values(self.space, params) for params in self.enqueue],
-            "confirm": self.confirm and self.confirm._asdict(),
+            # With `compare`, null would read back as the default, which is to confirm.
+            "confirm": self.confirm._asdict() if self.confirm else False if self.compare else None,
             "defaults": real_values(self.space, self.defaults),
             "env": dict.fromkeys(self.env, HIDDEN),
             "metric": [metric.model_dump(exclude_defaults=True) for metric in self.metric],

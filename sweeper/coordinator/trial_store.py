@@ -86,9 +86,9 @@ class TrialStore:
         self.count_left: Callable[[], int] | None = None
         """Without `n_trials`: how many trials are still to be created, if that is known."""
         self.oom_history = OomHistory(opened.settings.memory_grows_with)
-        self.mirror = PruningMirror(self.study)
+        self.mirror = PruningMirror(self.study, compare := opened.settings.compare)
         self.drawing = Drawing(
-            Sampling(self.study, opened.settings.space, opened.earlier_parameters)
+            Sampling(self.study, opened.settings.space, opened.earlier_parameters, compare)
         )
         self._unfinished: dict[int, OpenTrial] = {}
         self._owner = opened.manifest.owner
@@ -141,7 +141,10 @@ class TrialStore:
     def _work_on(self, trial: OpenTrial, task: m.StudyTask | m.AskPruner) -> Reply | None:
         match task:
             case m.AskPruner():
-                return answer(lambda: internals.should_prune(self.study, trial.live))
+                study = self.study
+                if self.opened.settings.compare:
+                    study = self.drawing.sampling.study_of_peers(trial.live)
+                return answer(lambda: internals.should_prune(study, trial.live))
             case m.ServeRequest(request=request):
                 reply = self._requests.serve(trial, task)
                 if isinstance(request.message, Enqueue | StopStudy):

@@ -96,7 +96,8 @@ def run_sweep(program: Program, options: Options) -> optuna.Study:
 
         began = store.snapshot("running")
         if began.budget and search.budget:  # A kill leaves what is stored out of date.
-            began = replace(began, budget=replace(began.budget, spent=search.budget.costs.spent))
+            spent = search.budget.spending()[began.budget.unit]
+            began = replace(began, budget=replace(began.budget, spent=spent))
         store.show(events.SweepBegan(began))
         run.execute(began, search.policies, on_begun=partial(_show_notices, run, began, options))
 

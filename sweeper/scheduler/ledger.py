@@ -120,6 +120,7 @@ class Ledger:
     redone: int = 0
     most_redone: int = 0
     _steps: int = 0
+    _copies: dict[int, Ledger] = field(default_factory=dict)
 
     @classmethod
     def of(cls, trials: Iterable[TrialSnapshot]) -> Ledger:
@@ -177,7 +178,25 @@ class Ledger:
     def _all_ended_at(self, step: int) -> bool:
         return self.last_steps == {step} and step == self.furthest
 
+    def copy_to(self, other: Ledger, number: int) -> None:
+        """From now on, all that this trial does is also entered in the other ledger."""
+        self._copies[number] = other
+        if number in self.running:
+            other.began(number, may_pause=self.trainings[number].may_pause)
+
+    def set_max_step(self, number: int, max_step: int | None) -> None:
+        self.trainings[number].max_step = max_step
+        if copy := self._copies.get(number):
+            copy.set_max_step(number, max_step)
+
+    def set_frozen(self, number: int, *, is_frozen: bool) -> None:
+        self.trainings[number].is_frozen = is_frozen
+        if copy := self._copies.get(number):
+            copy.set_frozen(number, is_frozen=is_frozen)
+
     def began(self, number: int, *, may_pause: bool = True, is_thawed: bool = False) -> Progress:
+        if copy := self._copies.get(number):
+            copy.began(number, may_pause=may_pause, is_thawed=is_thawed)
         training = self.trainings.setdefault(number, Training(number, may_pause))
         steps, after_pause = training.steps, training.can_continue and not is_thawed
         self.running[number] = progress = Progress(
@@ -187,6 +206,8 @@ class Ledger:
         return progress
 
     def reported(self, number: int, step: int, value: float, seconds: float) -> None:
+        if copy := self._copies.get(number):
+            copy.reported(number, step, value, seconds)
         training, progress = self.trainings[number], self.running[number]
         progress.last_value = value
         progress.non_finite_in_a_row += 1
@@ -215,6 +236,8 @@ class Ledger:
         is_free: bool = False,
     ) -> None:
         """An attempt ends, or a trial that has none."""
+        if copy := self._copies.get(number):
+            copy.ended(number, outcome, seconds, is_feasible=is_feasible, is_free=is_free)
         training = self.trainings.setdefault(number, Training(number))
         progress = self.running.pop(number, None)
         training.outcome, training.is_feasible = outcome, is_feasible

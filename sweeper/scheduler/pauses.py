@@ -36,7 +36,7 @@ class Pauses:
         ledger.ended(
             number, Outcome.PAUSED, self._core.age_of(attempt), is_feasible=trial.is_feasible
         )
-        ledger.trainings[number].is_frozen = True
+        ledger.set_frozen(number, is_frozen=True)
         record = trial.record.but(outcome=Outcome.PAUSED)
         self._core.store(trial, self._core.summed_up(attempt, record), "paused")
         self._core.tell(p.TrialChanged(trial))
@@ -67,7 +67,7 @@ class Pauses:
         if attempt.phase is not AttemptPhase.FROZEN or not (trial := attempt.trial):
             return
         attempt.released = self._sweep.now
-        self._sweep.ledgers[attempt.study].trainings[trial.id.number].is_frozen = False
+        self._sweep.ledgers[attempt.study].set_frozen(trial.id.number, is_frozen=False)
         others = (a for a in self._core.attempts.values() if a.phase is not AttemptPhase.FROZEN)
         has_no_use = attempt.forced and attempt.launched.allocation.gpus
         if attempt.has_left_slot and (has_no_use or any(map(attempt.uses_gpu_of, others))):
@@ -110,7 +110,7 @@ class Pauses:
     def conclude(self, attempt: Attempt, trial: ScheduledTrial, record: Record) -> None:
         """However its attempt has ended, the trial has not got to its end."""
         trial.attempt, trial.record = None, record.but(frozen_memory=None)
-        self._sweep.ledgers[attempt.study].trainings[trial.id.number].is_frozen = False
+        self._sweep.ledgers[attempt.study].set_frozen(trial.id.number, is_frozen=False)
         if isinstance(attempt.forced, Verdict):
             self._core.finish(trial, with_verdict(trial.record, attempt.forced))
             return

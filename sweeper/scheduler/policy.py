@@ -142,6 +142,10 @@ class Policy(Protocol):
         """
         return ()
 
+    def queues(self, sweep: Sweep) -> Iterable[Iterable[Work | Upcoming]]:
+        """In place of `propose`, for several searches. Work that is refused holds up one queue."""
+        return (self.propose(sweep),)
+
     def admits(self, work: Work, ahead: Sequence[TrialSpec], sweep: Sweep) -> bool:
         """Whether any policy's work may start, after the specs `ahead` of it."""
         return True

@@ -85,7 +85,7 @@ class Requests:
             case wire.SetMaxStep(step=step):
                 # Once there is a result, the stored record has it, and must not be written over.
                 if step != trial.record.max_step and not attempt.result:
-                    self._sweep.ledgers[attempt.study].trainings[trial.id.number].max_step = step
+                    self._sweep.ledgers[attempt.study].set_max_step(trial.id.number, step)
                     self._core.store(trial, trial.record.but(max_step=step))
                 self._core.do(m.Respond(request, RECEIPT))
             case wire.Ready():

@@ -175,8 +175,8 @@ class Scheduler:
     def _proposed(self, reserved: list[TrialSpec]) -> Iterator[Work | Upcoming]:
         """The policies' proposals, less the specs that attempts have `reserved`."""
         ahead, reserved = list(reserved), list(reserved)
-        for policy in self.policies:
-            for work in policy.propose(self.sweep):
+        for queue in (queue for policy in self.policies for queue in policy.queues(self.sweep)):
+            for work in queue:
                 if isinstance(work, TrialSpec) and work in reserved:
                     reserved.remove(work)
                     continue
@@ -251,7 +251,7 @@ class Scheduler:
         others = [each for each in self.attempts.values() if each is not attempt and each.spec]
         settled = [each.spec for each in others if each.is_creating and each.spec]
         for spec in self._proposed(settled):
-            if isinstance(spec, TrialSpec) and spec.seed == own.seed and spec.study == own.study:
+            if isinstance(spec, TrialSpec) and spec.can_replace(own):
                 waiting = (each for each in others if each.spec == spec and not each.is_creating)
                 for other in itertools.islice(waiting, 1):
                     other.spec = own
@@ -305,8 +305,8 @@ class Scheduler:
         attempt.assignment = assigned.assignment
         if attempt.trial:
             attempt.trial.record = assigned.record
-            training = self.sweep.ledgers[attempt.study].trainings[attempt.trial.id.number]
-            training.max_step = assigned.record.max_step
+            ledger = self.sweep.ledgers[attempt.study]
+            ledger.set_max_step(attempt.trial.id.number, assigned.record.max_step)
         if attempt.phase is AttemptPhase.ASSIGNING and not attempt.forced:
             attempt.move(AttemptPhase.RUNNING)
             while attempt.ready:

@@ -52,7 +52,10 @@ class CurveSampler(BaseSampler):
     A draw depends only on the seed, the trial's number and the other trials.
     """
 
-    def __init__(self, seed: int | None = None, max_step: int | None = None) -> None:
+    def __init__(
+        self, seed: int | None = None, max_step: int | None = None, compare: str | None = None
+    ) -> None:
+        self._compare = compare
         self._seed = np.random.SeedSequence(None if seed is None else seed % 2**64).entropy
         self._max_step = max_step
         self._plans: dict[int, _Plan] = {}
@@ -82,13 +85,14 @@ class CurveSampler(BaseSampler):
         param_name: str,
         param_distribution: BaseDistribution,
     ) -> Any:
-        if not trial.params and trial.number in self._plans:
+        if trial.params.keys() <= {self._compare} and trial.number in self._plans:
             self._refused.append(self._plans.pop(trial.number))
             self._seed = int(self._generator(trial.number).integers(2**63))
         if trial.number not in self._plans:
             self._plans[trial.number] = self._plan(study, trial.number)
         planned, position = self._plans[trial.number].get(param_name, (None, 0.0))
-        sets_the_unit = trial.number == 0 and not self._max_step
+        is_first = not self._plans[trial.number] if self._compare else trial.number == 0
+        sets_the_unit = is_first and not self._max_step
         if sets_the_unit and not (self._refused or count_choices(param_distribution)):
             position = 0.5
         elif planned is None or count_choices(planned) != count_choices(param_distribution):

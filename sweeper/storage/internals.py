@@ -20,7 +20,7 @@ from optuna.storages._in_memory import _StudyInfo
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 
-from sweeper.study.record import RECORD_KEY, Record
+from sweeper.study.record import RECORD_KEY, Record, spelled
 from sweeper_workers.trial.plain import stand_ins
 
 FIXED_PARAMS = "fixed_params"
@@ -54,6 +54,12 @@ def id_of(trial: optuna.Trial | FrozenTrial) -> int:
 def fixed_params(trial: FrozenTrial) -> dict[str, Any]:
     """The parameters that the trial was enqueued with, whether or not it has drawn them yet."""
     return trial.system_attrs.get(FIXED_PARAMS) or {}
+
+
+def choice_of(trial: FrozenTrial, name: str) -> str | None:
+    """The trial's value for a parameter as text, whether it is drawn or only fixed so far."""
+    params = trial.params if name in trial.params else fixed_params(trial)
+    return spelled(params[name]) if name in params else None
 
 
 def create_trial(

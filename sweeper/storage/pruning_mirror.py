@@ -76,8 +76,10 @@ class Curve:
 class PruningMirror(InMemoryStorage):
     """The trials of the study, as the storage on which the loop runs the pruner."""
 
-    def __init__(self, study: optuna.Study) -> None:
+    def __init__(self, study: optuna.Study, compare: str | None = None) -> None:
+        """With `compare`, the pruner sees only the trials of the judged trial's value."""
         super().__init__()
+        self._compare, self._choice = compare, ""
         self._last = reports_needed(study.pruner)
         self._stored: dict[int, FrozenTrial] = {}
         self._seen: list[FrozenTrial] = []
@@ -129,13 +131,16 @@ class PruningMirror(InMemoryStorage):
     def should_prune(self, number: int) -> bool:
         if not (curve := self._curves.get(number)):
             return True  # The trial was ended from outside.
-        pruner = self._study.pruner
+        pruner, self._choice = self._study.pruner, self._choice_of(curve.trial)
         if isinstance(pruner, WandbHyperband):
             return pruner.judge(self._study, curve.trial, curve.steps, curve.short.values())
         internals.set_up_brackets(pruner, self._study)
         trial = copy.copy(curve.trial)
         trial.intermediate_values = curve.short
         return bool(pruner.prune(self._study, trial))
+
+    def _choice_of(self, trial: FrozenTrial) -> str:
+        return (self._compare and internals.choice_of(trial, self._compare)) or ""
 
     # Called by the pruner.
 
@@ -144,7 +149,8 @@ class PruningMirror(InMemoryStorage):
     ) -> list[FrozenTrial]:
         # The other thread may change both dictionaries, and copying one is a single step.
         newest = self._stored | {n: curve.trial for n, curve in self._curves.copy().items()}
-        return [trial for trial in newest.values() if states is None or trial.state in states]
+        trials = [trial for trial in newest.values() if states is None or trial.state in states]
+        return [t for t in trials if self._choice_of(t) == self._choice] if self._compare else trials
 
     def set_trial_system_attr(self, trial_id: int, key: str, value: Any) -> None:
         for number, curve in self._curves.copy().items():

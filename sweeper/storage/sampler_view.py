@@ -7,6 +7,7 @@ learn nothing from a trial that failed. So a sampler is shown the stored trials 
   Those that lie outside it are hidden.
 - A trial that ran out of memory, diverged or timed out appears as worse than any result.
 - A trial that the user cancelled, or whose value is in doubt, is hidden.
+- With `compare`, only the trials of one value are shown, and without that parameter.
 
 The view stands in for the storage and not for the study, because the Hyperband pruner and the
 brute-force sampler go to the storage directly. In a study with no such change or failure, it shows
@@ -82,7 +83,10 @@ class ViewedStudy(optuna.Study):
 class TrialsView:
     """The storage as a sampler sees it. Hidden trials appear as WAITING, which samplers skip."""
 
-    def __init__(self, study: optuna.Study, change: SpaceChange) -> None:
+    def __init__(self, study: optuna.Study, change: SpaceChange, compare: str | None) -> None:
+        self.compare = compare
+        self._choice: str | None = None
+        """The value of `compare` whose trials are shown."""
         self.space: dict[str, BaseDistribution] = {}
         """The present range of each parameter that has one."""
         self.declared: Space = {}
@@ -104,13 +108,23 @@ class TrialsView:
         self._ended = {}
         _clear_caches(self._study.sampler)
 
+    def show_peers_of(self, trial: FrozenTrial) -> None:
+        """With `compare`, hide the trials of other values than this trial's."""
+        if self.compare and (choice := internals.choice_of(trial, self.compare)) != self._choice:
+            self._choice = choice
+            _clear_caches(self._study.sampler)
+
     def get_all_trials(
         self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
     ) -> list[FrozenTrial]:
         stored, ended = self._storage.get_all_trials(study_id, deepcopy=False), self._ended
         trials = [ended.get(trial.number) or self._shown(trial) for trial in stored]
+        if name := self.compare:
+            is_peer = (internals.choice_of(trial, name) == self._choice for trial in stored)
+            trials = [t if peer else _hidden(t) for t, peer in zip(trials, is_peer, strict=True)]
         sampler = innermost_sampler(self._study.sampler)
         if isinstance(sampler, _NEED_EVERY_PARAMETER) and (added := self._change.added):
+            added = added - {self.compare}
             trials = [t if added <= t.params.keys() else _hidden(t) for t in trials]
         if isinstance(sampler, _IGNORE_PRUNED):
             trials = _blamed_as_worst(self._study.directions, trials)
@@ -130,16 +144,22 @@ class TrialsView:
 
     def get_study_system_attrs(self, study_id: int) -> dict[str, Any]:
         attrs = self._storage.get_study_system_attrs(study_id)
-        keys = {key.partition("@")[0] for key in attrs if _lists_parents(key)}
-        return attrs | {key: attrs.get(self._own_key(key)) for key in keys}
+        keys = {key: self._own_key(key) for key in (each.partition("@")[0] for each in attrs)}
+        return {key: attrs[own] for key, own in keys.items() if own in attrs} | {
+            key: value for key, value in attrs.items() if "@" in key
+        }
 
     def set_study_system_attr(self, study_id: int, key: str, value: Any) -> None:
         self._storage.set_study_system_attr(study_id, self._own_key(key), value)
 
     def _own_key(self, key: str) -> str:
-        """Genetic samplers count their generations anew after a change of the space."""
-        since = self._change.since
-        return f"{key}@{since}" if since and _lists_parents(key) else key
+        """Genetic samplers count their generations anew after a change of the space.
+
+        They, and a quasi-random sequence, also count separately for each value of `compare`.
+        """
+        since, is_counted = self._change.since, _lists_parents(key) or key.startswith("qmc")
+        key += f"@{since}" if since and _lists_parents(key) else ""
+        return f"{key}@{self._choice}" if self._choice and is_counted else key
 
     def _shown(self, trial: FrozenTrial) -> FrozenTrial:
         shown = self._in_present_space(trial)
@@ -171,7 +191,7 @@ class TrialsView:
         distributions = {
             name: self.space.get(name, distribution)
             for name, distribution in trial.distributions.items()
-            if name not in removed
+            if name not in removed and name != self.compare
         }
         misread = self.misread_params(trial)
         if distributions == trial.distributions and not is_old and not misread:

@@ -43,12 +43,16 @@ class Sampling:
     """Asks, draws and tells for the trials of one run. Use it from one thread at a time."""
 
     def __init__(
-        self, study: optuna.Study, space: Mapping[str, Dimension], earlier: set[str]
+        self,
+        study: optuna.Study,
+        space: Mapping[str, Dimension],
+        earlier: set[str],
+        compare: str | None = None,
     ) -> None:
         """`earlier` are the names that the space had in the last run."""
         self._study = study
         self._change = SpaceChange(**internals.system_attrs(study).get(SPACE_KEY, {}))
-        self._view = TrialsView(study, self._change)
+        self._view = TrialsView(study, self._change, compare)
         self._view.declared = space
         self._viewed = ViewedStudy(study, self._view)
         self._sources: dict[str, str | None] = {}
@@ -72,6 +76,12 @@ class Sampling:
         study = self._viewed if sampler is None else internals.with_sampler(self._viewed, sampler)
         return internals.take_up(study, trial_id)
 
+    def study_of_peers(self, trial: optuna.Trial) -> optuna.Study:
+        """With `compare`, the study as the search for this trial's value sees it."""
+        self._view.show_peers_of(internals.so_far(trial))
+        self._viewed._thread_local.cached_all_trials = None
+        return self._viewed
+
     @contextlib.contextmanager
     def held_back(self) -> Iterator[list[HeldParam]]:
         """Draws are stored only when the block ends, and only those that are still in the list."""
@@ -85,7 +95,7 @@ class Sampling:
 
     def suggest(self, trial: optuna.Trial, name: str, distribution: BaseDistribution) -> Any:
         """The trial's value for a parameter. Raises `ValueError` if it can have none."""
-        so_far = internals.so_far(trial)
+        self._view.show_peers_of(so_far := internals.so_far(trial))
         try:
             if name not in so_far.params:
                 return self._draw(trial, name, distribution)
@@ -99,6 +109,7 @@ class Sampling:
     def tell(self, trial: optuna.Trial, record: Record) -> FrozenTrial:
         """End the trial with the record's outcome. Returns it as it is stored."""
         state, sampler = record.outcome.state, self._study.sampler
+        self._view.show_peers_of(internals.so_far(trial))
         if record.outcome.blames_parameters and BLAME not in trial.constraints:
             trial.set_constraint(BLAME, 1.0)
         if state is TrialState.COMPLETE:
@@ -149,6 +160,8 @@ class Sampling:
                 drawn_from = trial.relative_search_space.get(name, distribution)
                 if drawn_from != distribution and (is_stuck or name not in self._varying):
                     del trial.relative_params[name]
+        if self._view.compare:  # The last trials that Optuna read may be another value's.
+            self._viewed._thread_local.cached_all_trials = None
         self._view.drawing = trial.number, {**so_far.distributions, name: distribution}
         try:
             return internals.suggest(trial, name, distribution)

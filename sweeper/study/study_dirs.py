@@ -44,6 +44,7 @@ _SINCE_FORMAT_1 = [
     "derived",
     "require",
     "min_step",
+    "compare",
 ]
 """A fingerprint leaves these settings out while unset, so that an older study is still its own."""
 

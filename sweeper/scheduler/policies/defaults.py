@@ -44,7 +44,8 @@ class Defaults(ListedTrials):
         yield from super().hear(news, sweep)
         match news:
             case m.TrialStored(id, trial) if id.study == SEARCH and trial.record.is_defaults:
-                if self._settings.confirm and (problem := self._why_of_no_use(trial)):
+                is_needed = self._settings.confirm and not self._settings.compare
+                if is_needed and (problem := self._why_of_no_use(trial)):
                     told = f"`confirm` has nothing to compare with: {problem}"
                     failed = [id] * trial.outcome.is_fault
                     yield m.Failed(Doubt(told, failed, spares_running=True))

@@ -23,7 +23,7 @@ class SearchLimits(p.Policy):
         self.is_timed_out = False
         self._settings, self._began = settings, began
         own = sum(not trial.outcome.has_ended for trial in trials if trial.folder)
-        self._taken = count_spent(trials) + own
+        self.taken = count_spent(trials) + own
         """The trials that have a place in `n_trials`, whether they have ended or not."""
         self._sign = 1 if settings.direction[0] == "minimize" else -1
         self._best = min(map(self._loss, trials), default=math.inf)
@@ -33,7 +33,7 @@ class SearchLimits(p.Policy):
 
     def has_room(self, ahead: int) -> bool:
         """Whether a new trial may start, after this many others."""
-        return not self._has_enough and self._taken + ahead < (self._settings.n_trials or math.inf)
+        return not self._has_enough and self.taken + ahead < (self._settings.n_trials or math.inf)
 
     def admits(self, work: Work, ahead: Sequence[TrialSpec], sweep: p.Sweep) -> bool:
         if (work.trial if isinstance(work, Continue) else work).study != SEARCH:
@@ -49,7 +49,7 @@ class SearchLimits(p.Policy):
     def hear(self, news: p.News, sweep: p.Sweep) -> Iterator[p.Order]:
         match news:
             case p.TrialCreated(spec=spec) if spec.study == SEARCH:
-                self._taken += spec.replaces is None
+                self.taken += spec.replaces is None
             case p.TrialChanged(trial) if trial.id.study == SEARCH:
                 yield from self._count(trial.record.outcome)
             case m.TrialStored(id, trial) if id.study == SEARCH:
@@ -88,7 +88,7 @@ class SearchLimits(p.Policy):
             self._failures += outcome.is_failure
             self._skips_in_a_row = 0
         elif outcome.has_ended:
-            self._taken -= 1
+            self.taken -= 1
             self._skips_in_a_row += outcome is Outcome.SKIPPED
         most, see = self._settings.max_failures, "(see `max_failures`)"
         # Skipping through the points of a grid ends by itself.
