@@ -12,6 +12,7 @@ import optuna
 
 from sweeper.access.reading import find_folder, read_study, stored_study
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
+from sweeper.analysis.compared import Compared
 from sweeper.analysis.confirmation import Candidate
 from sweeper.analysis.confirmed import Confirmed, read_confirmed
 from sweeper.analysis.results import Leaders, jsonable, ranked_trials, result_json
@@ -109,6 +110,13 @@ class Answer:
         """The confirmation, if it covers the present finalists and defaults."""
         holds = self.confirmed and self.confirmed.holds and not self._study.doubts_direction
         return self.confirmed if holds else None
+
+    @property
+    def compared(self) -> Compared | None:
+        """None without `compare`. It has verdicts only while a confirmation holds."""
+        if not self._study.settings.get("compare"):
+            return None
+        return (self.verdict and self.verdict.compared) or Compared(self._study)
 
     @property
     def best(self) -> Result | None:

@@ -13,6 +13,8 @@ from functools import cache
 from itertools import pairwise
 from typing import Literal
 
+from sweeper.formatting import show_value
+
 Conclusion = Literal["better", "worse", "unclear"]
 Losses = Sequence[float | None]
 """A setting's loss on each seed in turn, with None for a run that failed."""
@@ -29,10 +31,36 @@ class Estimate:
     mean: float
     margin: float | None
     """Half the width of the 95% interval. None if the values say nothing about their noise."""
+    ends: tuple[float, float] | None = None
+    """Those of an interval that is longer on one side. `margin` is then that side's."""
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        return None if self.margin is None else (self.mean - self.margin, self.mean + self.margin)
+        if self.margin is None:
+            return None
+        return self.ends or (self.mean - self.margin, self.mean + self.margin)
+
+    def negated(self) -> Estimate:
+        return Estimate(-self.mean, self.margin, self.ends and (-self.ends[1], -self.ends[0]))
+
+    def with_margin(self) -> str:
+        """As in "0.150 ± 0.009"."""
+        if self.margin is None:
+            return show_value(self.mean, 6)
+        return f"{self._rounded(self.mean)} ± {self._rounded(self.margin)}"
+
+    def with_interval(self) -> str:
+        """As in "0.021 (0.006 to 0.036)"."""
+        if not (ends := self.interval):
+            return show_value(self.mean, 6)
+        return f"{self._rounded(self.mean)} ({' to '.join(map(self._rounded, ends))})"
+
+    def _rounded(self, value: float) -> str:
+        """With only the digits that the margin leaves any meaning."""
+        unit = max((self.margin or 0) / 3, abs(self.mean) * 1e-6) or 1
+        decimals = -math.floor(math.log10(unit))
+        value = round(value, decimals) + 0.0  # Adding zero turns -0.0 into 0.0.
+        return f"{value:.{decimals}f}" if 0 <= decimals <= 8 else f"{value:.7g}"
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,8 @@ class ConfirmationPlan:
     """For the close candidates of an unclear verdict, as far as dropping others has saved runs."""
     searched: Mapping[int, float] = field(default_factory=dict)
     """Each candidate's value in the search, which only serves to notice a run that copies it."""
+    compare: str | None = None
+    """The parameter whose values the candidates stand for. Each then runs every seed."""
 
     @property
     def candidates(self) -> tuple[int, ...]:
@@ -143,7 +145,7 @@ class Confirmation:
         self._looks = max(2, len(plan.seeds) - _FEWEST_TO_DROP)
         self._seeds: tuple[int, ...]
         self._take_seeds(plan.seeds)
-        self._dropped = self._behind()
+        self._dropped = set[int]() if plan.compare else self._behind()
         if count := self._seeds_that_show_copies():
             self._seeds, self._dropped = plan.seeds[:count], set()
             return

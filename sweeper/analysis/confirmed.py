@@ -6,10 +6,9 @@ the search's `best`, its budget and its sampler.
 
 from __future__ import annotations
 
-import math
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,12 +16,14 @@ import optuna
 
 from sweeper.access.reading import read_study
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot, count_spent
+from sweeper.analysis.compared import Compared
 from sweeper.analysis.comparison import MOST_MORE_SEEDS, Estimate
 from sweeper.analysis.confirmation import Candidate, Confirmation, ConfirmationPlan, Run, Standings
 from sweeper.analysis.results import jsonable, ranked_trials
+from sweeper.analysis.tuning import tunings_of
 from sweeper.config.script_values import seeds_among
 from sweeper.errors import SweeperError
-from sweeper.formatting import counted, one_line, printable, show_value
+from sweeper.formatting import counted, one_line, printable, show_params, show_value
 from sweeper.storage import internals
 from sweeper.study.layout import shown
 from sweeper.study.record import CONFIRMS, Outcome, spelled
@@ -38,6 +39,7 @@ def store_plan(runs: optuna.Study, plan: ConfirmationPlan) -> None:
         "seeds": plan.seeds,
         "further_seeds": plan.further_seeds,
         "searched": list(plan.searched.items()),
+        "compare": plan.compare,
     }
     internals.set_system_attr(runs, _PLAN_KEY, stored)
 
@@ -52,6 +54,7 @@ def stored_plan(runs: StudySnapshot) -> ConfirmationPlan | None:
         minimize=runs.directions[0] == "minimize",
         further_seeds=tuple(stored.get("further_seeds", ())),
         searched=dict(stored.get("searched", ())),
+        compare=stored.get("compare"),
     )
 
 
@@ -99,7 +102,11 @@ def choose_candidates(
 
     Under a `budget`, the best are those that the search's model rates highest, unless the `earlier`
     finalists have the best values. A verdict holds for as long as this gives its candidates.
+    With `compare`, they are each value's best trial, and the baseline's stands for `defaults`.
     """
+    if tunings := tunings_of(study):
+        bests = tuple(each.best.number for each in tunings if each.best)
+        return (bests[1:], bests[0]) if bests[1:] else (bests, None)
     ranked = list(filter(study.has_present_parameters, ranked_trials(study)))
     by_value = _first_distinct(study, ranked, top)
     if not study.budget or len(ranked) <= top or {*by_value[0]} == {*earlier}:
@@ -148,7 +155,13 @@ def read_confirmed(study: StudySnapshot) -> Confirmed | None:
     by_run = runs_of(runs.trials)
     if len(finalists) < len(plan.candidates) or not (result := state_of(plan, by_run).result()):
         return None
-    return Confirmed(study, plan, result, finalists, by_run)
+    confirmed = Confirmed(study, plan, result, finalists, by_run)
+    if not (plan.compare and confirmed.holds):
+        return confirmed
+    compared = Compared(study, result)
+    found = next(row.comparison for row in compared.rows if row.candidate is result.winner)
+    result = replace(result, comparison=found or result.comparison)
+    return replace(confirmed, result=result, compared=compared)
 
 
 def way_to_confirm(study: StudySnapshot, seeds: int | None = None) -> str:
@@ -168,6 +181,8 @@ class Confirmed:
     searched: Mapping[int, TrialSnapshot]
     """Each candidate's trial in the search."""
     runs: Mapping[Run, TrialSnapshot]
+    compared: Compared | None = None
+    """With `compare`, if the verdict held when it was read."""
 
     def to_json(self) -> dict[str, Any]:
         result, gain = self.result, self.result.comparison.gain
@@ -208,7 +223,8 @@ class Confirmed:
     def holds(self) -> bool:
         """False once the search has found other finalists, or the defaults have changed."""
         finalists, defaults = self._present_candidates
-        return defaults == self.plan.defaults and set(finalists) == set(self.plan.finalists)
+        is_same = defaults == self.plan.defaults and set(finalists) == set(self.plan.finalists)
+        return is_same and self.plan.compare == self.study.settings.get("compare")
 
     @property
     def model_run(self) -> TrialSnapshot | None:
@@ -218,6 +234,8 @@ class Confirmed:
         return min(finished, key=lambda each: sign * each[1])[0] if finished else None
 
     def name_of(self, candidate: Candidate) -> str:
+        if name := self.plan.compare:
+            return show_params({name: self.searched[candidate.number].params.get(name)})
         if candidate.number != self.plan.defaults:
             return f"trial {candidate.number}"
         are_current = self.study.defaults and self.study.defaults.number == candidate.number
@@ -230,11 +248,14 @@ class Confirmed:
             return f"unstable, failed on {candidate.values.count(None)} of {seeds}"
         if found.margin is None:
             return f"{show_value(found.mean, 6)} on every seed"
-        return f"{_rounded(found.mean, found)} ± {_rounded(found.margin, found)} over {seeds}"
+        return f"{found.with_margin()} over {seeds}"
 
     def sentences(self) -> list[str]:
         """The verdict first, unless it no longer holds, and then all that qualifies it."""
-        told = [self._verdict(), *self._next_step()] if self.holds else [self._why_outdated()]
+        told = [self._why_outdated()]
+        if self.holds:
+            verdict = self.compared.sentence() if self.compared else self._verdict()
+            told = [verdict, *self._next_step()]
         for candidate in self.result.candidates:
             told += self._caveats_of(candidate)
         if any(each.estimate and each.estimate.interval for each in self.result.candidates):
@@ -243,7 +264,7 @@ class Confirmed:
 
     def _why_outdated(self) -> str:
         why = "the search has found other finalists since"
-        if self._present_candidates[1] != self.plan.defaults:
+        if self._present_candidates[1] != self.plan.defaults and not self.plan.compare:
             why = "it does not cover the present `defaults`"
         return (
             f"This verdict, for {self.name_of(self.to_use)}, no longer holds, as {why}."
@@ -258,12 +279,12 @@ class Confirmed:
             return f"Trial {winner.number} is the only finalist: {score}."
         other = self.name_of(against)
         if verdict == "worse":
-            by = f" by {_with_interval(Estimate(-gain.mean, gain.margin))}" if gain else ""
+            by = f" by {gain.negated().with_interval()}" if gain else ""
             return (
                 f"Keep {other}: {self.score_of(against)}. The best finalist, {name} ({score}),"
                 f" is worse{by}."
             )
-        by = _with_interval(gain) if gain and gain.interval else ""
+        by = gain.with_interval() if gain and gain.interval else ""
         of_other = f"{other.capitalize()}: {self.score_of(against)}."
         if verdict == "better":
             rest = f", better than {other} by {by}." if by else f". {of_other}"
@@ -294,7 +315,7 @@ class Confirmed:
         elif more := comparison.more_seeds:
             again = way_to_confirm(self.study, len(self.result.seeds) + more)
             yield f"About {counted(more, 'more seed')} would settle it: {again}"
-        elif comparison.verdict == "unclear" and comparison.gain:
+        elif comparison.verdict == "unclear" and comparison.gain and not self.compared:
             yield (
                 f"It would take over {MOST_MORE_SEEDS} more seeds to settle so small a difference,"
                 " so either will do."
@@ -328,16 +349,3 @@ def _fallbacks(trial: TrialSnapshot) -> dict[str, Any]:
 
 def _estimate_json(found: Estimate | None) -> dict[str, Any]:
     return {"mean": found and found.mean, "interval": jsonable(found and found.interval)}
-
-
-def _with_interval(found: Estimate) -> str:
-    mean, low, high = (_rounded(value, found) for value in (found.mean, *(found.interval or ())))
-    return f"{mean} ({low} to {high})"
-
-
-def _rounded(value: float, found: Estimate) -> str:
-    """With only the digits that the estimate's margin leaves any meaning."""
-    unit = max((found.margin or 0) / 3, abs(found.mean) * 1e-6) or 1
-    decimals = -math.floor(math.log10(unit))
-    value = round(value, decimals) + 0.0  # Adding zero turns -0.0 into 0.0.
-    return f"{value:.{decimals}f}" if 0 <= decimals <= 8 else f"{value:.7g}"

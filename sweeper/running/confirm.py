@@ -26,7 +26,7 @@ from sweeper.config.settings import Confirm, Trait, defaults_of, read_confirm
 from sweeper.coordinator.retention import FileRetention
 from sweeper.coordinator.trial_store import Hooks, TrialStore
 from sweeper.errors import ConfigError, Doubt, SweepFailed
-from sweeper.formatting import counted
+from sweeper.formatting import counted, one_line
 from sweeper.objective.globals import CarriedGlobals
 from sweeper.running.assembly import Run, make_launcher
 from sweeper.running.program import Program
@@ -98,6 +98,8 @@ def confirm_ended_study(
             program = replace(program, settings=settings)
         study = read()
         _refuse_unfit(study, program)
+        if settings.compare and (request.top or 1) > 1:
+            raise ConfigError("top: with `compare`, the best of each value is run; leave it out")
         launcher = stack.enter_context(closing(make_launcher(program)))
         display = progress_view(quiet=settings.quiet, show_output=settings.show_output)
         opened = OpenStudy(folder, manifest, cwd, study.study, settings)
@@ -173,7 +175,8 @@ class Confirming:
         self, run: Run, request: ConfirmRequest, search: Callable[[], StudySnapshot]
     ) -> None:
         top, seeds = request.top or Confirm().top, request.seeds or Confirm().seeds
-        self.policy = ConfirmationRuns(run.opened.settings, self._begin, (top + 1) * seeds)
+        candidates = len(run.opened.settings.compared_values) or top + 1
+        self.policy = ConfirmationRuns(run.opened.settings, self._begin, candidates * seeds)
         self.runs_that_fit: Callable[[], float] = lambda: math.inf
         """A `budget` of time covers the confirmation that follows its search."""
         self._run, self._request, self._search = run, request, search
@@ -276,6 +279,9 @@ class Confirming:
         runs = confirmed.runs_of(earlier.trials if earlier else ())
         room = self.runs_that_fit() + sum(run.candidate in (*finalists, defaults) for run in runs)
         few, baseline = min(asked.seeds, 3), defaults is not None
+        if study.settings.get("compare"):  # No value can be left out.
+            seeds = int(min(asked.seeds, room / (len(finalists) + baseline or 1)))
+            return Confirm(asked.top, seeds) if seeds >= 2 else None
         fewer = [
             *(Confirm(asked.top, seeds) for seeds in range(asked.seeds, few, -1)),
             *(Confirm(top, few) for top in range(asked.top, 0, -1)),
@@ -301,11 +307,13 @@ class Confirming:
             )
         candidates = {*finalists, defaults} - {None}
         seeds, further = self._seeds(study, earlier, asked.seeds, len(candidates))
+        compare = study.settings.get("compare")
+        further = () if compare else further
         searched = {
             t.number: t.values[0] for t in study.trials if t.values and t.number in candidates
         }
         minimize = study.directions[0] == "minimize"
-        return ConfirmationPlan(finalists, defaults, seeds, minimize, further, searched)
+        return ConfirmationPlan(finalists, defaults, seeds, minimize, further, searched, compare)
 
     def _seeds(
         self, study: StudySnapshot, earlier: StudySnapshot | None, count: int, candidates: int
@@ -355,7 +363,7 @@ class Confirming:
 
 def _refuse_without_baseline(study: StudySnapshot) -> None:
     trial = study.latest_of_defaults if study.settings.get("defaults") else None
-    if trial and (why := study.why_not_the_defaults(trial)):
+    if trial and not study.settings.get("compare") and (why := study.why_not_the_defaults(trial)):
         raise Doubt(f"the confirmation has nothing to compare with: {why}")
 
 
@@ -377,8 +385,11 @@ def _announce(plan: ConfirmationPlan, runs: Mapping[RunOnSeed, TrialSnapshot]) -
     done = sum(run.candidate in plan.candidates and run.seed in seeds for run in ended)
     missing = max(plan.most_runs - done, len(confirmed.state_of(plan, runs).missing()))
     finalists = ", ".join(map(str, plan.finalists))
+    who = f"trial{'s' * (len(plan.finalists) > 1)} {finalists}"
+    who += "" if plan.defaults is None else " and the defaults"
+    if plan.compare:
+        who = f"the best trial of each {one_line(plan.compare)}"
     return (
-        f"confirming trial{'s' * (len(plan.finalists) > 1)} {finalists}"
-        f"{'' if plan.defaults is None else ' and the defaults'} on {len(plan.seeds)} fresh seeds:"
+        f"confirming {who} on {len(plan.seeds)} fresh seeds:"
         f" at most {counted(missing, 'run')} to go"
     )

@@ -10,7 +10,7 @@ from functools import partial
 import optuna
 
 from sweeper.access.opening import OpenStudy, open_study
-from sweeper.access.snapshot import State, StudySnapshot
+from sweeper.access.snapshot import State, StudySnapshot, TrialSnapshot
 from sweeper.analysis.answer import with_answer
 from sweeper.analysis.results import group_failures
 from sweeper.coordinator.coordinator import count_slots
@@ -25,6 +25,7 @@ from sweeper.running.program import Program
 from sweeper.running.search import make_search, prepare_sampler
 from sweeper.scheduler.specs import SEARCH
 from sweeper.storage.best_trial import set_best_trial
+from sweeper.storage.internals import choice_of
 from sweeper.study.layout import StudyFolder
 from sweeper.study.study_dirs import how_to_go_on
 from sweeper.views import events
@@ -79,7 +80,8 @@ def run_sweep(program: Program, options: Options) -> optuna.Study:
         display = progress_view(quiet=settings.quiet, show_output=settings.show_output)
         run = stack.enter_context(closing(Run(program, opened, launcher, display)))
         warn, shutdown = run.bus.warn, run.scheduler.shutdown
-        retention = stack.enter_context(closing(FileRetention(settings.keep_best, warn)))
+        value_of = partial(_compared_value, settings)
+        retention = stack.enter_context(closing(FileRetention(settings.keep_best, warn, value_of)))
         trackers = tracker_views(settings.track, warn, settings.env)
         views = [*options.views, ExportsView(), ReportView(), *trackers]
         warm = prepare_sampler(opened, is_users_study=bool(options.study))
@@ -130,6 +132,10 @@ def run_sweep(program: Program, options: Options) -> optuna.Study:
     if confirming and state == "finished":
         confirming.raise_if_all_failed()
     return opened.study
+
+
+def _compared_value(settings: Settings, trial: TrialSnapshot) -> str | None:
+    return choice_of(trial.stored, settings.compare) if settings.compare else None
 
 
 def _carried_globals(program: Program, names: Sequence[str]) -> CarriedGlobals | None:

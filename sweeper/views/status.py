@@ -46,6 +46,7 @@ def status_json(study: StudySnapshot) -> dict[str, Any]:
         "best": answer.best and answer.best.to_json(),
         **({"pareto": list(map(result_json, answer.front))} if study.directions[1:] else {}),
         "confirmed": answer.confirmed and answer.confirmed.to_json(),
+        "compared": (compared := answer.compared) and compared.to_json(),
         **({"queue": pending_jobs(study)} if study.settings.get("slurm") is not None else {}),
         "trials": [jsonable(_trial_json(trial)) for trial in study.trials],
     }

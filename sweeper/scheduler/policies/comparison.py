@@ -6,6 +6,8 @@ only trials are that value's, and which lacks the compared parameter.
 
 from __future__ import annotations
 
+import math
+import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -118,6 +120,15 @@ class ComparedSearches(p.Policy):
     def has_spare(self) -> bool:
         budgets = (part.search.budget for part in self._open_parts())
         return all(budget and budget.has_spare() for budget in budgets)
+
+    def runs_that_fit(self) -> float:
+        """How many more trainings a confirmation may run, if the values take turns."""
+        costs = (part.search.budget.costs for part in self._parts.values() if part.search.budget)
+        repeats = [seconds for each in costs if (seconds := each.seconds_per_repeat())]
+        if not (self._is_timed and repeats):
+            return math.inf
+        left = self._share_of_budget * len(self._parts) - self._total("seconds")
+        return max(left, 0) // statistics.fmean(repeats) * self._slots
 
     def count_left(self) -> int:
         counters = (part.search.count_left for part in self._parts.values())
@@ -287,12 +298,13 @@ class ComparedSearches(p.Policy):
         """Share out the time since the last tick, so that the values' times add up to the sweep's.
 
         No value's clock may run faster than its trials do, or it could not plan to finish them.
-        So where few values have slots, those that wait bear the rest of the time.
+        So where few values have slots, those that wait bear the rest of the time. They all do
+        during the confirmation.
         """
         last, self._last_tick = self._last_tick, sweep.now
         attempts = map(self._part_of_attempt, sweep.attempts.values())
         working = Counter(part for part in attempts if part)
-        if last is None or tick.all_pending or not working:
+        if last is None or tick.all_pending or not sweep.attempts:
             return
         passed = sweep.now - last
         each = passed / max(len(working), self._side_by_side)
