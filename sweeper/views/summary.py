@@ -24,6 +24,7 @@ from sweeper.formatting import (
 )
 from sweeper.study.layout import shown
 from sweeper.views import event_lines, explanation
+from sweeper.views.comparison import comparison_lines
 from sweeper.views.console import size_of, write_lines
 from sweeper.views.events import Event, SweepEnded
 from sweeper.views.exports import BEST_JSON, BEST_LINK, TRIALS_CSV
@@ -62,7 +63,8 @@ def print_summary(study: StudySnapshot) -> None:
         _failures(study, width),
         _advice(study, answer, width),
         _files(study, answer),
-        _confirmation(confirmed, width) if confirmed else _how_to_confirm(study, answer),
+        () if confirmed else _how_to_confirm(study, answer),
+        _confirmation(answer, width),
     ):
         if section_lines := list(section):
             summary += [Text(), *section_lines]
@@ -73,7 +75,7 @@ def print_confirmation(confirmed: Confirmed) -> None:
     study, width = confirmed.study, _width()
     answer, summary = Answer(study), [Text()] * sys.stdout.isatty()
     summary += [*_result(study, answer, width), Text(), *_files(study, answer), Text()]
-    write_lines([*summary, *_confirmation(confirmed, width)], sys.stdout)
+    write_lines([*summary, *_confirmation(answer, width)], sys.stdout)
 
 
 def _width() -> int:
@@ -141,8 +143,11 @@ def _doubt(study: StudySnapshot) -> Iterator[Text]:
         yield from (Text(f"  {printable(line)}") for line in study.doubt.splitlines())
 
 
-def _confirmation(confirmed: Confirmed, width: int) -> Iterator[Text]:
+def _confirmation(answer: Answer, width: int) -> Iterator[Text]:
     """A row for each candidate, then the verdict and any caveats."""
+    if (comparison := list(comparison_lines(answer, width))) or not (confirmed := answer.confirmed):
+        yield from comparison
+        return
     result = confirmed.result
     yield Text(f"Confirmation on {counted(len(result.seeds), 'fresh seed')}", "bold")
     rows = [
