@@ -1,6 +1,6 @@
 """How often the verdict of `compare` is right, in simulated studies whose truth is known.
 
-Run it as `python benchmarks/compare.py [STUDIES [FIRST_SEED]]`. Each of two values has a bowl of
+Run it as `python benchmarks/compare.py [STUDIES]`. Each of two values has a bowl of
 losses with its optimum in another place, and every run has noise with a standard deviation of 1.
 The values' searches are independent, so each is simulated alone, by the policies and the sampler
 that real sweeps use. No search minds a constant that is added to its losses, so one pair of
@@ -9,7 +9,8 @@ searches serves for every true gain.
 
 import math
 import sys
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 
 import numpy as np
 import optuna
@@ -18,10 +19,15 @@ from search_methods import simulate
 from search_own import Budgeted
 from search_tasks import Run
 
+from sweeper.access.snapshot import snapshot_trial
+from sweeper.analysis.compared import judge
+from sweeper.analysis.comparison import estimate
+from sweeper.analysis.confirmation import Candidate
+from sweeper.analysis.tuning import Tuning
 from sweeper.config.algorithms import Choice, make_sampler
 
-STEPS, SEEDS, GAIN = 8, 5, 3.0
-TRAININGS, TRIALS = 15, 20
+STEPS, SEEDS, GAIN = 4, 5, 3.0
+TRAININGS, TRIALS = 12, 20
 """Each value's share, of a `budget` or of `n_trials`."""
 WEIGHTS = (1, 0.5, 0.2, 0.1)
 
@@ -73,3 +79,57 @@ def search(world, task, seed, shares=1):
         trial = study.ask(task.space)
         study.tell(trial, task.run(trial.params, None, generator).result)
     return study.trials
+
+
+def verdict(searches, gain, generator):
+    """What `compare` says of the second value, given each one's task and trials."""
+    tunings, candidates = [], {}
+    for value, (task, trials) in enumerate(searches):
+        shift, first = -gain * value, 10_000 * value
+        snapshots = [snapshot_trial(trial, None, "none") for trial in trials]
+        snapshots = [
+            replace(t, number=t.number + first, values=t.values and (t.values[0] + shift,))
+            for t in snapshots
+        ]
+        ranked = sorted((t for t in snapshots if t.values), key=lambda trial: trial.values)
+        tunings.append(Tuning(value, snapshots, ranked, sign=1, spent=1))
+        runs = (task.truth(ranked[0].params) + shift + generator.normal(size=SEEDS)).tolist()
+        candidates[ranked[0].number] = Candidate(ranked[0].number, runs, estimate(runs), False)
+    return judge(tunings, candidates)[1].comparison
+
+
+def plain_verdict(world, optima, gain, seed):
+    """The value is in `space`, and a reader who knows the noise compares each one's best run."""
+    best = [math.inf, math.inf]
+    for trial in search(world, Bowls(world, optima, gain), seed, shares=2):
+        value = trial.params["value"]
+        best[value] = min([best[value], *(trial.values or ())])
+    lead, margin = best[0] - best[1], 1.96 * math.sqrt(2)
+    return "better" if lead > margin else "worse" if lead < -margin else "unclear"
+
+
+def measure(world, seeds):
+    counts = Counter()
+    for seed in seeds:
+        generator = np.random.default_rng([seed, 2])
+        optima = generator.uniform(1.2, 1.8, (2, world.parameters))
+        tasks = [Bowls(world, [optimum]) for optimum in optima]
+        searches = [(task, search(world, task, 2 * seed + i)) for i, task in enumerate(tasks)]
+        equal, ahead = (verdict(searches, gain, generator) for gain in (0, GAIN))
+        low, high = ahead.gain.interval
+        counts["equal values told apart"] += equal.verdict != "unclear"
+        counts["gain found"] += ahead.verdict == "better"
+        counts["interval holds the gain"] += low <= GAIN <= high
+        if not world.has_budget:  # Those would take longer than all the rest.
+            counts["plain: told apart"] += plain_verdict(world, optima, 0, seed) != "unclear"
+            counts["plain: gain found"] += plain_verdict(world, optima, GAIN, seed) == "better"
+    return ", ".join(f"{name} {count / len(seeds):.1%}" for name, count in counts.items())
+
+
+WORLDS = World(2, 100, False), World(3, 1000, False), World(4, 100, False), World(2, 100, True)
+
+if __name__ == "__main__":
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    studies = int(sys.argv[1]) if sys.argv[1:] else 200
+    for world in WORLDS:
+        print(f"{world}: {measure(world, range(studies))}", flush=True)

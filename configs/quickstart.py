@@ -58,7 +58,8 @@ def objective(trial, epochs=8, steps_per_epoch=25):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     training, validation = load_windows(device)
     model = GPT(width, layers).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
+    kind = getattr(torch.optim, trial.params.get("optimizer", "AdamW"))
+    optimizer = kind(model.parameters(), lr=lr)
     scaler = torch.amp.GradScaler(device)
     parts = {"model": model, "optimizer": optimizer, "scaler": scaler}
 

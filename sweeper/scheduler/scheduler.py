@@ -172,11 +172,16 @@ class Scheduler:
             if is_under_way or (not self.shutdown.is_draining and self._admits(work, [])):
                 yield work
 
-    def _proposed(self, reserved: list[TrialSpec]) -> Iterator[Work | Upcoming]:
-        """The policies' proposals, less the specs that attempts have `reserved`."""
+    def _proposed(self, reserved: list[TrialSpec], only: str | None = None) -> Iterator[Work | Upcoming]:
+        """The policies' proposals, less the specs that attempts have `reserved`.
+
+        Of the queues that have a name, the one that `only` names leaves the others out.
+        """
         ahead, reserved = list(reserved), list(reserved)
         for queue in (queue for policy in self.policies for queue in policy.queues(self.sweep)):
             for work in queue:
+                if only and isinstance(work, TrialSpec) and work.queue not in (None, only):
+                    break
                 if isinstance(work, TrialSpec) and work in reserved:
                     reserved.remove(work)
                     continue
@@ -250,8 +255,8 @@ class Scheduler:
             return None
         others = [each for each in self.attempts.values() if each is not attempt and each.spec]
         settled = [each.spec for each in others if each.is_creating and each.spec]
-        for spec in self._proposed(settled):
-            if isinstance(spec, TrialSpec) and spec.can_replace(own):
+        for spec in self._proposed(settled, own.queue):
+            if isinstance(spec, TrialSpec) and spec.seed == own.seed and spec.study == own.study:
                 waiting = (each for each in others if each.spec == spec and not each.is_creating)
                 for other in itertools.islice(waiting, 1):
                     other.spec = own

@@ -53,10 +53,6 @@ class TrialSpec:
     queue: str | None = None
     """Which of its policy's queues it is from, if that has several."""
 
-    def can_replace(self, other: TrialSpec) -> bool:
-        """Whether a process that was started for the other spec may run this one."""
-        is_rival = self.queue and other.queue and self.queue != other.queue
-        return self.seed == other.seed and self.study == other.study and not is_rival
 
     def record(self, owner: str, seed: int) -> Record:
         shared = "purpose key may_pause may_prune omitted rung replaces"
