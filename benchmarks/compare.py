@@ -1,10 +1,10 @@
 """How often the verdict of `compare` is right, in simulated studies whose truth is known.
 
-Run it as `python benchmarks/compare.py [STUDIES]`. Each of two values has a bowl of
+Run it as `python benchmarks/compare.py [STUDIES [ROW...]]`. Each of two values has a bowl of
 losses with its optimum in another place, and every run has noise with a standard deviation of 1.
 The values' searches are independent, so each is simulated alone, by the policies and the sampler
 that real sweeps use. No search minds a constant that is added to its losses, so one pair of
-searches serves for every true gain.
+searches serves for every true gain. The verdict's constants were chosen on seeds from 100,000 on.
 """
 
 import math
@@ -27,7 +27,7 @@ from sweeper.analysis.tuning import Tuning
 from sweeper.config.algorithms import Choice, make_sampler
 
 STEPS, SEEDS, GAIN = 4, 5, 3.0
-TRAININGS, TRIALS = 12, 20
+TRAININGS, TRIALS = 12, 30
 """Each value's share, of a `budget` or of `n_trials`."""
 WEIGHTS = (1, 0.5, 0.2, 0.1)
 
@@ -38,6 +38,8 @@ class World:
     depth: float
     """The loss of missing the first parameter's optimum by its whole range."""
     has_budget: bool
+    is_skewed: bool = False
+    """The bowl is then no parabola: it is steeper on one side, and levels off far from its floor."""
 
 
 class Bowls:
@@ -54,7 +56,10 @@ class Bowls:
     def truth(self, params):
         value = params.get("value", 0)
         misses = (params[f"x{i}"] - best for i, best in enumerate(self._optima[value]))
+        if self._world.is_skewed:
+            misses = (each * (1.6 if each > 0 else 0.7) for each in misses)
         miss = sum(weight * each**2 for weight, each in zip(WEIGHTS, misses, strict=False))
+        miss = math.log1p(5 * miss) / 5 if self._world.is_skewed else miss
         return self._world.depth * miss - self._gain * value
 
     def run(self, params, used, generator):
@@ -120,16 +125,30 @@ def measure(world, seeds):
         counts["equal values told apart"] += equal.verdict != "unclear"
         counts["gain found"] += ahead.verdict == "better"
         counts["interval holds the gain"] += low <= GAIN <= high
-        if not world.has_budget:  # Those would take longer than all the rest.
-            counts["plain: told apart"] += plain_verdict(world, optima, 0, seed) != "unclear"
-            counts["plain: gain found"] += plain_verdict(world, optima, GAIN, seed) == "better"
-    return ", ".join(f"{name} {count / len(seeds):.1%}" for name, count in counts.items())
+    return counts
 
 
-WORLDS = World(2, 100, False), World(3, 1000, False), World(4, 100, False), World(2, 100, True)
+def measure_plain(world, seeds):
+    counts = Counter()
+    for seed in seeds:
+        optima = np.random.default_rng([seed, 2]).uniform(1.2, 1.8, (2, world.parameters))
+        counts["equal values told apart"] += plain_verdict(world, optima, 0, seed) != "unclear"
+        counts["gain found"] += plain_verdict(world, optima, GAIN, seed) == "better"
+    return counts
+
+
+ROWS = {
+    "parabola": (measure, World(2, 100, False)),
+    "skewed": (measure, World(2, 100, False, is_skewed=True)),
+    "plain": (measure_plain, World(2, 100, False)),
+    "quiet": (measure, World(3, 1000, False)),
+    "budget": (measure, World(2, 100, True)),
+}
 
 if __name__ == "__main__":
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     studies = int(sys.argv[1]) if sys.argv[1:] else 200
-    for world in WORLDS:
-        print(f"{world}: {measure(world, range(studies))}", flush=True)
+    for name in sys.argv[2:] or ROWS:
+        method, world = ROWS[name]
+        shares = (f"{what} {n / studies:.1%}" for what, n in method(world, range(studies)).items())
+        print(f"{name}: {', '.join(shares)}", flush=True)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from sweeper.access.snapshot import StudySnapshot
 from sweeper.analysis.comparison import (
@@ -22,6 +24,8 @@ from sweeper.analysis.tuning import Edge, Tuning, tunings_of
 from sweeper.config.settings import BudgetSize
 from sweeper.formatting import counted, one_line, show_duration, show_value
 
+_MISFIT = 1.3
+"""Losses are no true quadratics, so the fit's own uncertainty is widened by this factor."""
 _FAIR_SHARE = 0.6
 """A value that has had less than this of what another had is undertuned."""
 
@@ -92,23 +96,27 @@ def judge(tunings: Sequence[Tuning], candidates: Mapping[int, Candidate]) -> lis
     for place, own in zip(confirmed[1:], losses[1:], strict=True):
         row, baseline = rows[place], rows[confirmed[0]]
         # Each comparison is a chance to be wrong, so they share the error rate (Bonferroni).
-        found = compare(own, losses[0], ERROR_RATE / 2 / (len(confirmed) - 1))
-        found = _allowing_for_tuning(found, row, baseline, noise)
-        rows[place] = Row(row.tuning, row.candidate, found, row.edges, row.needs_more)
+        tail = ERROR_RATE / 2 / (len(confirmed) - 1)
+        found = _allowing_for_tuning(compare(own, losses[0], tail), row, baseline, noise, tail)
+        rows[place] = replace(row, comparison=found)
     return rows
 
 
-def _allowing_for_tuning(found: Comparison, row: Row, baseline: Row, noise: float) -> Comparison:
+def _allowing_for_tuning(found: Comparison, row: Row, baseline: Row, noise: float, tail: float) -> Comparison:
     """The gain between two optima, of which the runs show only the best settings that were found.
 
     What the baseline may have left to gain lowers the interval, and what the other has raises it.
+    It always covers the runs' own interval, so no verdict rests on settings that were never run.
     """
     verdict, gain, more_seeds = found.verdict, found.gain, found.more_seeds
     if gain and gain.margin is not None:
-        below, above = (math.hypot(gain.margin, r.tuning.headroom(noise)) for r in (baseline, row))
+        luck = row.tuning.headroom(noise)[::-1] - baseline.tuning.headroom(noise)
+        shift, (low, high) = float(luck.mean()), np.quantile(luck, [tail, 1 - tail]).tolist()
+        below = max(math.hypot(gain.margin, _MISFIT * (shift - low)) - shift, gain.margin)
+        above = max(math.hypot(gain.margin, _MISFIT * (high - shift)) + shift, gain.margin)
         verdict = "better" if gain.mean > below else "worse" if gain.mean < -above else "unclear"
-        behind = baseline if gain.mean > 0 else row
-        more_seeds = more_seeds if 2 * behind.tuning.headroom(noise) < abs(gain.mean) else None
+        # More seeds are of no use where the doubt is about the tuning.
+        more_seeds = more_seeds if 2 * max(-low, high) < abs(gain.mean) else None
         gain = Estimate(gain.mean, max(below, above), (gain.mean - below, gain.mean + above))
     loser = {"better": baseline, "worse": row}.get(verdict)
     return Comparison("unclear" if loser and loser.is_undertuned else verdict, gain, more_seeds)
@@ -137,6 +145,13 @@ def _why_short(tuning: Tuning, most: float, noise: float, behind: float) -> str 
     if tuning.has_too_few_results:
         return "only one of its trials has a result"
     return "it was still improving" if tuning.was_improving(noise, behind) else None
+
+
+def _is_unclear_for_tuning(row: Row) -> bool:
+    found, own = row.comparison, row.estimate
+    if not (found and found.gain and found.gain.margin and own and own.margin):
+        return False
+    return found.verdict == "unclear" and found.gain.margin > 4 * own.margin
 
 
 class Compared:
@@ -189,6 +204,8 @@ class Compared:
     def caveats(self) -> Iterator[str]:
         """What keeps a value from a fair verdict, each with what would mend it."""
         more = f"`{self._larger_limit()}`"
+        if any(map(_is_unclear_for_tuning, self.rows)):
+            yield f"The tuning is less sure than the seeds are. To narrow the intervals, set {more}."
         for row in self.rows:
             name = self._named(row)
             for group in group_failures(row.tuning.trials)[: row.tuning.has_failed]:

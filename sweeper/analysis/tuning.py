@@ -13,25 +13,23 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
+import numpy as np
 from optuna.distributions import BaseDistribution
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot, count_spent, spending_key
+from sweeper.analysis.headroom import DRAWS, headroom_draws
 from sweeper.analysis.results import ranked_trials
 from sweeper.config.readers import Invalid
 from sweeper.config.script_values import seeds_among
 from sweeper.config.space import Cases, Choices, Dimension, Floats, Integers, Space, read_dimension
 from sweeper.config.wandb_parameters import read_any_dimension
 from sweeper.formatting import one_line, show_value
+from sweeper.search.curves import Array
 from sweeper.storage.internals import choice_of, system_attrs
 from sweeper.study.record import Outcome, spelled
 
 Unit = Literal["trials", "trainings", "seconds"]
 
-RUNNERS_UP = 4
-HEADROOM = 1.0
-"""A longer search might gain this many times the best's lead over its runners-up."""
-NOISE_IN_LEAD = 1.0
-"""So many standard deviations of that lead are put down to noise."""
 EDGE, NEAR_EDGE, FAR_FROM_EDGE = 0.05, 0.15, 0.2
 """As shares of a range. The best is also at an edge if it is near it, and no result is nearer."""
 AS_GOOD = 2.0
@@ -106,16 +104,14 @@ class Tuning:
         ended = (trial for trial in self.trials if not trial.outcome.is_fault)
         return len({self._setting(trial) for trial in ended}) >= math.prod(sizes)
 
-    def headroom(self, noise: float) -> float:
-        """How much better than its best trial this value may be, with better settings.
+    def headroom(self, noise: float) -> Array:
+        """Draws of how much better than its best trial this value is with its best settings.
 
-        A search that has found the optimum has several results close to its best. One whose best
-        stands alone may be as far again from the optimum. `noise` is the deviation of one run.
+        `noise` is the deviation of one run.
         """
-        if self.is_exhaustive or len(self._losses) < 2:
-            return 0.0
-        best, *others = self._losses[: RUNNERS_UP + 1]
-        return HEADROOM * max(statistics.fmean(others) - best - NOISE_IN_LEAD * noise, 0.0)
+        if self.is_exhaustive or not self.best:
+            return np.zeros(DRAWS)
+        return headroom_draws(self.trials, self.best, self.sign, self.fixed, noise)
 
     @property
     def has_too_few_results(self) -> bool:

@@ -565,8 +565,9 @@ def grid_size(space: Space) -> int:
         dimension, rest = space[name], [other for other in names if other != name]
         named: list[Any] = []
         for value in (value for other in rest for value in space[other].when.get(name, ())):
-            if value not in named:
-                named.append(value)
+            with suppress(Invalid):  # The search for one value of `compare` lacks the others.
+                dimension.read(value)
+                named += [] if value in named else [value]
         others = len(dimension.points() or ()) - len(named)
         branches = (count(rest, drawn | {name: dimension.read(value)}) for value in named)
         return sum(branches) + (others and others * count(rest, drawn))

@@ -144,6 +144,7 @@ class Ledger:
             is_one_short = self.offset and self.shortfalls[1] == self.shortfalls.total() >= 2
             return own - 1 if is_one_short else own
         is_agreed = len(self.complete) >= 2 and len(self.last_steps) == 1
+        is_agreed &= all(copy.complete for copy in self._copies.values())
         return self.furthest if is_agreed and self.furthest in self.last_steps else max_step
 
     def planned_step(self, number: int, max_step: int | None) -> int | None:
@@ -158,6 +159,8 @@ class Ledger:
 
     def is_at_end(self, number: int, max_step: int | None) -> bool:
         """Whether the trial has got as far as it can be expected to, or further."""
+        if copy := self._copies.get(number):  # Each value of `compare` may have its own length.
+            return copy.is_at_end(number, max_step)
         training, planned = self.trainings[number], self.planned_step(number, max_step)
         *_, before, last = [-self.offset, -self.offset, *training.steps]
         if planned is not None and 2 * last - before > planned:

@@ -102,7 +102,8 @@ def test_a_budget_in_time_gives_equal_time(sweeps, n_jobs):
 
     asked = settings("adam", "muon", "lion", budget=f"{120 // n_jobs}s", n_jobs=n_jobs)
     trials = sweeps.run(objective, **asked)
-    assert all(each["spent"] == pytest.approx(37, abs=7) for each in compared(sweeps).values())
+    spent = [each["spent"] for each in compared(sweeps).values()]
+    assert spent == pytest.approx([37] * 3, abs=7)
     assert max(clock) - min(clock) < 120 / n_jobs
     assert len(sweeps.run(objective, **asked)) == len(trials)
 
