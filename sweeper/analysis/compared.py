@@ -102,7 +102,9 @@ def judge(tunings: Sequence[Tuning], candidates: Mapping[int, Candidate]) -> lis
     return rows
 
 
-def _allowing_for_tuning(found: Comparison, row: Row, baseline: Row, noise: float, tail: float) -> Comparison:
+def _allowing_for_tuning(
+    found: Comparison, row: Row, baseline: Row, noise: float, tail: float
+) -> Comparison:
     """The gain between two optima, of which the runs show only the best settings that were found.
 
     What the baseline may have left to gain lowers the interval, and what the other has raises it.
@@ -189,7 +191,9 @@ class Compared:
         if not any(row.tuning.best for row in self.rows):
             return f"No value of {one_line(self.by)} has a result."
         if not self.seeds:
-            return "These are single runs, so there is no verdict until they are run on fresh seeds."
+            return (
+                "These are single runs, so there is no verdict until they are run on fresh seeds."
+            )
         base = self._named(self.baseline)
         parts = [self._clause(row, self.baseline.name if i else base) for i, row in enumerate(rows)]
         count = sum(bool(row.comparison) for row in rows)
@@ -231,7 +235,9 @@ class Compared:
         told = f"{name} cannot be told from {baseline}"
         behind = gain and (self.baseline if gain.mean > 0 else row)
         told += f", as {behind.name} is undertuned" if behind and behind.is_undertuned else ""
-        return f"{told}, with a gain of {gain.with_interval()}" if gain else f"{told}, as runs failed"
+        return (
+            f"{told}, with a gain of {gain.with_interval()}" if gain else f"{told}, as runs failed"
+        )
 
     def _named(self, row: Row) -> str:
         """A word speaks for itself, and a number does not."""

@@ -30,7 +30,11 @@ _LEADERS, _CANDIDATES, _MOST_TRIALS, _MOST_CROSSED = 5, 300, 100, 8
 
 
 def headroom_draws(
-    trials: Sequence[TrialSnapshot], best: TrialSnapshot, sign: int, fixed: Collection[str], noise: float
+    trials: Sequence[TrialSnapshot],
+    best: TrialSnapshot,
+    sign: int,
+    fixed: Collection[str],
+    noise: float,
 ) -> Array:
     """Draws of the best trial's true loss less the optimum's. `noise` is one run's deviation."""
     seen = sorted(_gaps(trials, best, sign), key=lambda each: (each[0] is not best, each[1]))
@@ -38,7 +42,9 @@ def headroom_draws(
         return np.zeros(DRAWS)
     gaps, errors = np.array([each[1:] for each in seen]).T
     drawn = ({n: v for n, v in each.drawn.items() if n not in fixed} for each, *_ in seen)
-    space = Points([Point.of(d, t.stored.distributions) for d, (t, *_) in zip(drawn, seen, strict=True)])
+    space = Points(
+        [Point.of(d, t.stored.distributions) for d, (t, *_) in zip(drawn, seen, strict=True)]
+    )
     unit = max(float(np.quantile(np.abs(gaps), 0.6)), noise)
     if not (space.names and unit):
         return np.zeros(DRAWS)
@@ -77,7 +83,9 @@ def _gaps(
     such a lead changes by the end.
     """
     assert best.values
-    complete = [(t, sign * (t.values[0] - best.values[0])) for t in trials if t.values and t.feasible]
+    complete = [
+        (t, sign * (t.values[0] - best.values[0])) for t in trials if t.values and t.feasible
+    ]
     found = [(trial, gap, 0.0) for trial, gap in complete]
     for trial in trials:
         step = trial.last_step

@@ -133,7 +133,11 @@ class Tuning:
             gaps = [(abs(is_high - at), loss) for at, loss in places if at is not None]
             is_outermost = gaps[0][0] <= min(NEAR_EDGE, min(gaps)[0])
             is_flat = any(gap > FAR_FROM_EDGE and loss <= good for gap, loss in gaps)
-            if (gaps[0][0] <= EDGE or is_outermost) and not is_flat and _can_pass(dimension, is_high):
+            if (
+                (gaps[0][0] <= EDGE or is_outermost)
+                and not is_flat
+                and _can_pass(dimension, is_high)
+            ):
                 yield Edge(name, best.params[name], is_high, dimension)
 
     def was_improving(self, noise: float, behind: float) -> bool:
@@ -231,7 +235,9 @@ def _spent(study: StudySnapshot, trials: Sequence[TrialSnapshot], key: str, unit
         return count_spent(own)
     if unit == "seconds":
         return round(sum(trial.seconds or 0.0 for trial in own), 3)
-    stored: Mapping[str, float] = system_attrs(study.study).get(spending_key(own[0].record.owner), {})
+    stored: Mapping[str, float] = system_attrs(study.study).get(
+        spending_key(own[0].record.owner), {}
+    )
     return stored.get(f"trainings {key}", 0.0)
 
 
@@ -260,7 +266,9 @@ def _place(dimension: Dimension, value: Any) -> float | None:
 
 def _can_pass(dimension: Dimension, is_high: bool) -> bool:
     """A range that starts at 0, as dropout's does, seldom can go lower. Nor can a count from 1."""
-    low = dimension.low if isinstance(dimension, Floats | Integers) else min(dimension.points() or ())
+    low = (
+        dimension.low if isinstance(dimension, Floats | Integers) else min(dimension.points() or ())
+    )
     return is_high or not (low == 0 or (type(low) is int and low == 1))
 
 

@@ -280,7 +280,9 @@ class Rules:
         elif dimension.when:
             self.add(path, f"`{name}` has a `when`, but every trial needs a value; remove that")
         elif seeds_among({name: dimension.values[0]}, settings.command):
-            self.add(path, f"`{name}` is a seed, and each value is run on fresh seeds; name another")
+            self.add(
+                path, f"`{name}` is a seed, and each value is run on fresh seeds; name another"
+            )
         else:
             self._shares(name, len(dimension.values))
         if settings.target is not None:

@@ -172,7 +172,9 @@ class Scheduler:
             if is_under_way or (not self.shutdown.is_draining and self._admits(work, [])):
                 yield work
 
-    def _proposed(self, reserved: list[TrialSpec], only: str | None = None) -> Iterator[Work | Upcoming]:
+    def _proposed(
+        self, reserved: list[TrialSpec], only: str | None = None
+    ) -> Iterator[Work | Upcoming]:
         """The policies' proposals, less the specs that attempts have `reserved`.
 
         Of the queues that have a name, the one that `only` names leaves the others out.

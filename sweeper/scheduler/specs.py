@@ -53,7 +53,6 @@ class TrialSpec:
     queue: str | None = None
     """Which of its policy's queues it is from, if that has several."""
 
-
     def record(self, owner: str, seed: int) -> Record:
         shared = "purpose key may_pause may_prune omitted rung replaces"
         marks = {name: getattr(self, name) for name in shared.split()}

@@ -150,7 +150,9 @@ class PruningMirror(InMemoryStorage):
         # The other thread may change both dictionaries, and copying one is a single step.
         newest = self._stored | {n: curve.trial for n, curve in self._curves.copy().items()}
         trials = [trial for trial in newest.values() if states is None or trial.state in states]
-        return [t for t in trials if self._choice_of(t) == self._choice] if self._compare else trials
+        return (
+            [t for t in trials if self._choice_of(t) == self._choice] if self._compare else trials
+        )
 
     def set_trial_system_attr(self, trial_id: int, key: str, value: Any) -> None:
         for number, curve in self._curves.copy().items():

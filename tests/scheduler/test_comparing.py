@@ -61,7 +61,9 @@ def test_each_value_is_tuned_alike_and_then_judged_against_the_first(sweeps, cap
     assert status["best"]["number"] == status["confirmed"]["winner"] == values["muon"]["number"]
     assert status["confirmed"]["gain"] == values["muon"]["gain"]
     sentence = capsys.readouterr().out.splitlines()[-1]
-    assert sentence.startswith("With each value tuned for 15 trials and 5 fresh seeds, muon is bett")
+    assert sentence.startswith(
+        "With each value tuned for 15 trials and 5 fresh seeds, muon is bett"
+    )
     assert "lion is worse than adam by" in sentence and "for 2 comparisons" in sentence
 
 
@@ -149,7 +151,10 @@ def test_a_grid_with_a_conditional_parameter_runs_each_point_once(sweeps):
 
 
 def test_given_trials_count_against_their_values_share(sweeps):
-    given = {"defaults": {"opt": "adam", "x": 1.1}, "enqueue": [{"x": 1.9}, {"opt": "muon", "x": 2}]}
+    given = {
+        "defaults": {"opt": "adam", "x": 1.1},
+        "enqueue": [{"x": 1.9}, {"opt": "muon", "x": 2}],
+    }
     trials = sweeps.run(at_once, **settings(n_trials=8, **given))
     assert count(trials) == {"adam": 4, "muon": 4}
     tried = {(trial.params["opt"], trial.params["x"]) for trial in trials}

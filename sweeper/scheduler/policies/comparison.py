@@ -242,13 +242,20 @@ class ComparedSearches(p.Policy):
         size = self._settings.budget
         trials, total = self._settings.n_trials or 0, size.total if size else 0.0
         for name, limit, share, had in (
-            ("n_trials", trials, -(-trials // len(parts)), max(e.search.limits.taken for e in parts)),
+            (
+                "n_trials",
+                trials,
+                -(-trials // len(parts)),
+                max(e.search.limits.taken for e in parts),
+            ),
             ("budget", total, total / len(parts), max(map(self._spent, parts))),
         ):
             if new and limit and had > max(share, self._least(name, limit)):
                 stored |= {f"least_{name}": had, f"limit_{name}": limit}
                 names = ", ".join(map(self._name_of, new))
-                told = f"{names} gets as much as each earlier value has had, which is beyond `{name}`"
+                told = (
+                    f"{names} gets as much as each earlier value has had, which is beyond `{name}`"
+                )
                 yield Notice(told, warning=False)
                 yield m.StoreSpending(SEARCH, self.spending())
 
@@ -279,7 +286,9 @@ class ComparedSearches(p.Policy):
         return self._is_timed and part.used_up >= self._share_of_budget
 
     def _open_parts(self) -> list[_Part]:
-        return [each for each in self._parts.values() if not (each.gave_up or self._is_used_up(each))]
+        return [
+            each for each in self._parts.values() if not (each.gave_up or self._is_used_up(each))
+        ]
 
     def _spent(self, part: _Part) -> float:
         budget = part.search.budget
@@ -383,7 +392,9 @@ class ComparedSearches(p.Policy):
 
     def _part_of_spec(self, spec: TrialSpec) -> _Part | None:
         has_value = spec.study == SEARCH and self._name in spec.params
-        return self._parts.get(spec.queue or spelled(spec.params[self._name])) if has_value else None
+        return (
+            self._parts.get(spec.queue or spelled(spec.params[self._name])) if has_value else None
+        )
 
     def _part_of_trial(self, id: TrialId) -> _Part | None:
         return self._part_of.get(id.number) if id.study == SEARCH else None
