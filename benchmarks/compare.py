@@ -39,7 +39,7 @@ class World:
     """The loss of missing the first parameter's optimum by its whole range."""
     has_budget: bool
     is_skewed: bool = False
-    """The bowl is then no parabola: it is steeper on one side, and levels off far from its floor."""
+    """The bowl is then steeper on one side, and levels off far from its floor."""
 
 
 class Bowls:

@@ -209,7 +209,7 @@ class Compared:
         """What keeps a value from a fair verdict, each with what would mend it."""
         more = f"`{self._larger_limit()}`"
         if any(map(_is_unclear_for_tuning, self.rows)):
-            yield f"The tuning is less sure than the seeds are. To narrow the intervals, set {more}."
+            yield f"The intervals are wide for lack of tuning. To narrow them, set {more}."
         for row in self.rows:
             name = self._named(row)
             for group in group_failures(row.tuning.trials)[: row.tuning.has_failed]:
@@ -218,10 +218,10 @@ class Compared:
             for edge in row.edges:
                 yield (
                     f"{name} is undertuned: {edge} of its range. Set `{edge.wider}` in `space`"
-                    f" and {more}, and run the sweep again."
+                    f" and {more}, and run it again."
                 )
             if row.needs_more:
-                yield f"{name} is undertuned: {row.needs_more}. Set {more}, and run the sweep again."
+                yield f"{name} is undertuned: {row.needs_more}. Set {more}, and run it again."
 
     def _clause(self, row: Row, baseline: str) -> str:
         name, found = self._named(row), row.comparison

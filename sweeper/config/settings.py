@@ -568,7 +568,8 @@ class Settings(Frozen):
     def for_value(self, value: Any) -> Settings:
         """The settings of the search for one value of `compare`."""
         name = self.compare
-        assert name and isinstance(choices := self.space[name], Choices)
+        choices = self.space[name or ""]
+        assert name and isinstance(choices, Choices)
         return self.but(
             space={**self.space, name: replace(choices, values=(value,))},
             defaults=self.defaults and {**self.defaults, name: value},

@@ -13,6 +13,7 @@ from sweeper.access.opening import OpenStudy, open_study
 from sweeper.access.snapshot import State, StudySnapshot, TrialSnapshot
 from sweeper.analysis.answer import with_answer
 from sweeper.analysis.results import group_failures
+from sweeper.config.settings import Settings
 from sweeper.coordinator.coordinator import count_slots
 from sweeper.coordinator.retention import FileRetention
 from sweeper.coordinator.trial_store import Callback, Hooks, refuse_jobs_with_carried
