@@ -161,7 +161,7 @@ class Compared:
 
     def __init__(self, study: StudySnapshot, standings: Standings | None = None) -> None:
         """`standings` are those of a confirmation that holds."""
-        self._study, self.by = study, str(study.settings["compare"])
+        self.study, self.by = study, str(study.settings["compare"])
         self.seeds = len(standings.seeds) if standings else 0
         candidates = {each.number: each for each in standings.candidates} if standings else {}
         self.rows = judge(tunings_of(study), candidates)
@@ -269,7 +269,7 @@ class Compared:
 
     def _larger_limit(self) -> str:
         """The line of the config that doubles each value's share."""
-        study, count = self._study, len(self.rows)
+        study, count = self.study, len(self.rows)
         twice = 2 * count * max(row.tuning.spent for row in self.rows)
         if budget := study.budget:
             total = max(2 * budget.total, twice * (budget.unit == "trainings"))

@@ -101,6 +101,8 @@ def _grid_trials(settings: Settings) -> int:
 def _confirmation_runs(settings: Settings) -> int:
     if not settings.confirm:
         return 0
+    if settings.compare:
+        return len(settings.compared_values) * settings.confirm.seeds
     finalists = min(settings.confirm.top, settings.n_trials or settings.confirm.top)
     return (finalists + bool(settings.defaults)) * settings.confirm.seeds
 

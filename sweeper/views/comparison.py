@@ -28,6 +28,7 @@ def comparison_lines(answer: Answer, width: int) -> Iterator[Text]:
         yield Text("Tuned settings", "bold")
         for line in event_lines.aligned(tuned):
             yield from event_lines.wrapped(line, width, 4)
+    yield from (Text(f"  {each}") for each in _trends(compared))
     yield from (Text(), *map(Text, _notes(answer, compared)))
     yield Text(compared.sentence(), "bold")
 
@@ -43,7 +44,7 @@ def comparison_data(study: StudySnapshot) -> dict[str, Any] | None:
         "baseline": compared.baseline.name,
         "table": compared.table(),
         "sentence": compared.sentence(),
-        "notes": list(_notes(answer, compared)),
+        "notes": [*_trends(compared), *_notes(answer, compared)],
         "values": [_value_data(row) for row in compared.rows],
     }
 
@@ -57,6 +58,15 @@ def _value_data(row: Row) -> dict[str, Any]:
         "settings": show_params(row.params),
         "progress": jsonable(progress),
     }
+
+
+def _trends(compared: Compared) -> list[str]:
+    """Where the values are numbers, how each best setting moves with them."""
+    if not all(type(row.tuning.value) in (int, float) for row in compared.rows):
+        return []
+    from sweeper.analysis.scaling import trends  # It imports scipy, which is slow.
+
+    return trends(compared.study, compared.by).sentences()
 
 
 def _notes(answer: Answer, compared: Compared) -> Iterator[str]:
