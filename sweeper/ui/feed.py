@@ -29,6 +29,7 @@ from sweeper.study.record import Outcome
 from sweeper.study.steering import waiting_trials
 from sweeper.study.study_dirs import suspension_of
 from sweeper.study.wording import as_typed, choices_of, form_fields, params_in_words
+from sweeper.views.comparison import comparison_data
 from sweeper.views.event_lines import rung_of
 from sweeper.views.progress import LogTail
 from sweeper.views.report import data
@@ -204,6 +205,7 @@ class Feed:
 
     def _confirmed(self, study: StudySnapshot) -> _Parts:
         yield ("confirmed", None), data.confirmed_data(study)
+        yield ("compared", None), comparison_data(study)
 
 
 def _controls(study: StudySnapshot, manifest: Manifest) -> dict[str, Any] | None:

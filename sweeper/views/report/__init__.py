@@ -16,7 +16,15 @@ from sweeper.study.layout import write_atomically
 from sweeper.views.events import Event, SweepEnded, TrialEnded
 from sweeper.views.report.data import report_data
 
-_SCRIPTS = ("study.js", "plotting.js", "plots.js", "explanation.js", "table.js", "views.js")
+_SCRIPTS = (
+    "study.js",
+    "plotting.js",
+    "plots.js",
+    "explanation.js",
+    "comparison.js",
+    "table.js",
+    "views.js",
+)
 
 
 def write_report(study: StudySnapshot) -> Path:

@@ -24,6 +24,7 @@ from sweeper.analysis.results import FailureGroup, attributes_of, group_failures
 from sweeper.formatting import one_line, printable
 from sweeper.search.points import count_choices
 from sweeper.study.record import CONFIRMS
+from sweeper.views.comparison import comparison_data
 from sweeper.views.report.curves import learning_curves
 from sweeper.views.status import pending_jobs
 
@@ -46,6 +47,7 @@ def report_data(study: StudySnapshot) -> dict[str, Any]:
         "curves": learning_curves(study, leaders_of(study)),
         "explanations": explanation_data(study),
         "confirmed": confirmed_data(study),
+        "compared": comparison_data(study),
         "answer": answer_data(study),
     }
 

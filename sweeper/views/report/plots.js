@@ -227,7 +227,8 @@ function progressFigure(studies, along, { index }) {
 }
 
 const finalistName = (study, number) =>
-  number === study.data.confirmed.defaults ? "your defaults" : `trial ${number}`;
+  comparedName(study, number) ??
+  (number === study.data.confirmed.defaults ? "your defaults" : `trial ${number}`);
 
 // No finalist is highlighted once the search has gone beyond the verdict.
 const isToUse = ({ answer }, { number }) => Boolean(answer?.verdict) && number === answer.number;

@@ -77,6 +77,11 @@ function studySections(study) {
     text("best", bestCard),
     text("outcomes", outcomesCard),
     text("advice", adviceCard, true),
+    text("comparison", comparisonCard, true),
+    plot("gains", "Gain over the baseline", gainsFigure, { isShown: () => hasGains(study) }),
+    plot("tuning", "Best result by budget spent", tuningFigure, {
+      isShown: () => study.data.compared,
+    }),
     text("verdict", confirmationCard),
     plot("confirmation", "Finalists on fresh seeds", confirmationFigure, {
       isShown: () => study.data.confirmed,
@@ -282,7 +287,7 @@ const confirmationLink = (study, text) =>
   element("a", { href: new Study(`${study.key}/confirmation`).address() }, text);
 
 function confirmationCard(study) {
-  if (!study.data.confirmed) return null;
+  if (!study.data.confirmed || study.data.compared) return null;
   const { candidates, sentences } = study.data.confirmed;
   const row = ({ number, values, mean, interval }) => {
     const failed = values.filter((value) => value == null).length;
