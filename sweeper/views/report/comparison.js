@@ -94,3 +94,9 @@ function tuningFigure(study) {
     note: "Each point is a single run. A line that moves near its end was still improving.",
   };
 }
+
+// What a finalist is called in a plot, or undefined without `compare`.
+function comparedName({ data }, number) {
+  const value = data.compared?.values.find((each) => each.number === number);
+  return value ? label(value.name) : data.compared ? `trial ${number}` : undefined;
+}
