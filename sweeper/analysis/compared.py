@@ -226,7 +226,7 @@ class Compared:
     def _clause(self, row: Row, baseline: str) -> str:
         name, found = self._named(row), row.comparison
         if not found:
-            return f"{name} {'failed in every trial' if row.tuning.has_failed else 'has no result'}"
+            return f"{name} {'failed to give a' if row.tuning.has_failed else 'has no'} result"
         gain = found.gain
         if found.verdict != "unclear":
             size = gain and (gain if found.verdict == "better" else gain.negated())

@@ -12,9 +12,11 @@ from optuna.pruners import NopPruner
 
 from sweeper.access.opening import OpenStudy
 from sweeper.access.snapshot import TrialSnapshot, spending_key
+from sweeper.config.algorithms import ends_by_itself
 from sweeper.config.settings import Settings
 from sweeper.config.space import real_values, requirements
 from sweeper.coordinator.trial_store import TrialStore
+from sweeper.errors import ConfigError
 from sweeper.scheduler.checks.direction import DirectionCheck
 from sweeper.scheduler.checks.missing_metric import MissingMetric
 from sweeper.scheduler.checks.unread_parameters import SameRuns, UnreadParameters
@@ -47,6 +49,11 @@ class Search:
 def prepare_sampler(opened: OpenStudy, *, is_users_study: bool) -> list[dict[str, Any]]:
     """Under a `budget`, set the sampler. Returns the parameters of `warm_start`."""
     settings, study = opened.settings, opened.study
+    if settings.compare and ends_by_itself(study.sampler):
+        raise ConfigError(
+            "compare: the study's sampler would share one list of points among the values; give"
+            " the study another, or use `sampler: grid` with `space`"
+        )
     if not (settings.warm_start or settings.budget):
         return []
     # These import scipy, which other sweeps need not wait for.

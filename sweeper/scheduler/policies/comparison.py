@@ -315,6 +315,7 @@ class ComparedSearches(p.Policy):
         working = Counter(part for part in attempts if part)
         if last is None or tick.all_pending or not sweep.attempts:
             return
+        self._slots = max(self._slots, len(sweep.attempts))  # A cluster may turn out to have more.
         passed = sweep.now - last
         each = passed / max(len(working), self._side_by_side)
         for part, slots in working.items():
