@@ -199,7 +199,8 @@ class Compared:
         count = sum(bool(row.comparison) for row in rows)
         allowing = f" and for {count} comparisons" * (count > 1)
         return (
-            f"With {self._shares()} and {counted(self.seeds, 'fresh seed')}, {'; '.join(parts)}"
+            f"With {self._shares()} and run on {counted(self.seeds, 'fresh seed')},"
+            f" {'; '.join(parts)}"
             f" (95% interval{'s' * (count > 1)}, allowing for imperfect tuning{allowing})."
             if count
             else f"Only {base} has a result: {'; '.join(parts)}."

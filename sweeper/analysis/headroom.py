@@ -71,7 +71,8 @@ def headroom_draws(
         losses = features @ (scale * (prior[:, None] + np.linalg.solve(root.T, shifts)))
         leading = np.vstack([losses[: min(_LEADERS, len(gaps))], losses[len(gaps) :]])
         draws.append(losses[0] - leading.min(axis=0))
-    return generator.permutation(np.concatenate(draws)) * unit
+    shuffled: Array = generator.permutation(np.concatenate(draws))
+    return shuffled * unit
 
 
 def _gaps(

@@ -54,8 +54,9 @@ class Edge:
         """Its line of `space`, with the range made half as wide again at that end."""
         dimension, end = self.dimension, "high" if self.is_high else "low"
         if isinstance(dimension, Floats | Integers):
-            ends = (dimension.low, dimension.high)[:: 1 if self.is_high else -1]
-            wider: Dimension = replace(dimension, **{end: _beyond(*ends, dimension)})
+            start, edge = sorted((dimension.low, dimension.high), reverse=not self.is_high)
+            moved: dict[str, Any] = {end: _beyond(start, edge, dimension)}
+            wider: Dimension = replace(dimension, **moved)
         else:
             assert isinstance(dimension, Choices)
             *_, inner, outer = sorted(dimension.values, reverse=not self.is_high)

@@ -577,3 +577,11 @@ def test_settings_of_hydra_that_have_no_effect_are_named(start, project):
 def test_a_mistake_is_refused_in_one_line(start, argument, complaint):
     (line,) = start(argument).splitlines()
     assert complaint in line
+
+
+@pytest.mark.slow
+def test_the_options_of_a_group_are_compared(project):
+    write_application(project)
+    asked = keys(name="demo", compare="model", n_trials=4, confirm="false")
+    project.python("train.py", *MULTIRUN, "model=small,large", "lr=interval(1,2)", *asked)
+    assert [trial["params"]["model"] for trial in project.trials()] == ["small", "large"] * 2

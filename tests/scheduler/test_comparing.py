@@ -61,9 +61,7 @@ def test_each_value_is_tuned_alike_and_then_judged_against_the_first(sweeps, cap
     assert status["best"]["number"] == status["confirmed"]["winner"] == values["muon"]["number"]
     assert status["confirmed"]["gain"] == values["muon"]["gain"]
     sentence = capsys.readouterr().out.splitlines()[-1]
-    assert sentence.startswith(
-        "With each value tuned for 15 trials and 5 fresh seeds, muon is bett"
-    )
+    assert sentence.startswith("With each value tuned for 15 trials and run on 5 fresh seeds, muon")
     assert "lion is worse than adam by" in sentence and "for 2 comparisons" in sentence
 
 
@@ -306,3 +304,14 @@ def test_bad_input_is_refused_before_anything_runs(sweeps, changes, told):
     with pytest.raises(ConfigError) as caught:
         sweeps.run(at_once, **settings() | changes)
     assert told in str(caught.value) and not sweeps.folder.exists()
+
+
+def test_equal_values_do_not_differ_because_one_search_was_luckier(sweeps):
+    tried = {"adam": (1.2, 1.4, 1.1, 1.5, 1.6, 1.7), "muon": (1.7, 1.6, 1.8, 1.5, 1.9, 1.4)}
+    listed = [{"opt": opt, "x": x} for opt, xs in tried.items() for x in xs]
+    asked = settings(n_trials=12, confirm=True, enqueue=listed)
+    sweeps.run(lambda trial: loss_of(trial) - LEVELS[trial.params["opt"]], **asked)
+    adam, muon = compared(sweeps).values()
+    assert muon["interval"][1] < adam["interval"][0]
+    assert muon["verdict"] == "unclear" and not adam["undertuned"]
+    assert muon["gain"]["interval"][0] < 0

@@ -24,13 +24,16 @@ function comparisonCard(study) {
   ];
 }
 
+// Green is left out, as it marks the trial to use.
+const valueColour = (place) => overlayColour(place + (place >= 2));
+
 const hasGains = (study) => study.data.compared?.values.some((each) => each.gain);
 
 function gainsFigure(study) {
   const { baseline, values } = study.data.compared;
   const rows = values.filter((each) => each.gain).reverse();
   const trace = (each, place) => {
-    const color = overlayColour(values.indexOf(each));
+    const color = valueColour(values.indexOf(each));
     const reach = (end) => [Math.abs((each.gain.interval?.[end] ?? NaN) - each.gain.mean)];
     return {
       mode: "markers+text",
@@ -77,7 +80,7 @@ function tuningFigure(study) {
       customdata: all.map((point) => study.address(point.number)),
       hovertext: all.map((point) => `trial ${point.number}: ${label(point.y)}`),
       hoverinfo: "text",
-      line: { color: overlayColour(place), shape: "hv" },
+      line: { color: valueColour(place), shape: "hv" },
       marker: { size: all.map((_, i) => (i < points.length ? 7 : 0)) },
     };
   };
