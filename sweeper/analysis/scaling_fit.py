@@ -188,7 +188,10 @@ class Fit:
         rise = np.expm1(power * np.log1p(((away @ mixing) ** 2).sum(axis=2))) / power
         excess = rise * (np.exp(parts["height"]) @ runs.group.T) + parts["level"] @ runs.group.T
         misses = np.arcsinh((excess + parts["offset"] @ runs.other_choices.T) / NEAR) - self._seen
-        return np.where(self._seen < np.arcsinh(WORST / NEAR), misses, np.minimum(misses, 0))
+        found: Array = np.where(
+            self._seen < np.arcsinh(WORST / NEAR), misses, np.minimum(misses, 0)
+        )
+        return found
 
 
 def _usual(excess: Array) -> float:
