@@ -12,9 +12,11 @@ from markdown_it import MarkdownIt
 from pydantic import BaseModel
 from ruamel.yaml import YAML
 
+import sweeper
 from sweeper.cli import app
+from sweeper.config import algorithms
 from sweeper.config.loading import load_config, parse_assignments
-from sweeper.config.settings import Settings
+from sweeper.config.settings import KEYS, Settings, Trait, keys_that
 from sweeper.study import manifest, record
 
 REPOSITORY = Path(__file__).parents[1]
@@ -45,6 +47,23 @@ def blocks(*languages):
 
 def inline_tokens(page):
     return [child for token in tokens_of(page) for child in token.children or ()]
+
+
+def text_of(name):
+    return (REPOSITORY / "docs" / name).read_text(encoding="utf-8")
+
+
+def rows_of(name, heading):
+    """The cells of each row, in the page's tables whose first column has this heading."""
+    rows = []
+    for block in text_of(name).split("\n\n"):
+        if block.startswith(f"| {heading} |"):
+            rows += [line.strip("| ").split(" | ") for line in block.splitlines()[2:]]
+    return rows
+
+
+def names_in(text):
+    return re.findall(r"`([^`]+)`", text)
 
 
 def each(examples):
@@ -135,15 +154,80 @@ def test_the_readme_leads_to_every_page():
     assert {*PAGES} - {readme} - linked == set()
 
 
-def test_every_command_and_flag_is_in_the_reference():
-    page = (REPOSITORY / "docs/commands.md").read_text(encoding="utf-8")
-    flags = {option for c in COMMANDS.values() for p in c.params for option in p.opts}
-    wanted = [*(f"`sweep {name}" for name in COMMANDS), *(f for f in flags if f.startswith("--"))]
-    assert [text for text in wanted if text not in page] == []
+def test_the_manual_stays_under_20_000_words():
+    pages = [page for page in PAGES if page.name != "CHANGELOG.md"]
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in pages) < 20_000
+
+
+@pytest.mark.parametrize("page", sorted(REPOSITORY.glob("docs/*.md")), ids=lambda page: page.name)
+def test_a_page_has_an_example_before_its_first_section(page):
+    first = next(t for t in tokens_of(page) if t.type == "fence" or t.tag == "h2")
+    assert first.type == "fence"
+
+
+def test_the_reference_gives_each_command_exactly_its_flags():
+    documented = {}
+    for usage, _ in rows_of("commands.md", "command"):
+        documented[usage.strip("`").split()[1]] = set(re.findall(r"(?<=[ \[])-[\w-]+", usage))
+    for flags, commands, _ in rows_of("commands.md", "flag"):
+        for command in names_in(commands):
+            documented[command] |= {flag.split()[0] for flag in names_in(flags)}
+    declared = {
+        name: {max(p.opts, key=len) for p in command.params if p.param_type_name == "option"}
+        for name, command in COMMANDS.items()
+    }
+    assert documented == declared
+
+
+def test_the_reference_has_exactly_the_declared_settings():
+    documented = [key.strip("`") for key, *_ in rows_of("configuration.md", "key")]
+    assert sorted(documented) == sorted(KEYS)
+
+
+def test_the_reference_gives_the_declared_defaults(tmp_path):
+    """Where a default is one value, it must be what a config without that key gets."""
+    (tmp_path / "demo.yaml").write_text("objective: package.module:function")
+    declared = load_config(Path("demo.yaml"), cwd=tmp_path).to_plain()
+    compared = []
+    for key, default, *_ in rows_of("configuration.md", "key"):
+        if match := re.fullmatch(r"`([^`/]+)`|(\d+)|none", default.partition(";")[0]):
+            key, value = key.strip("`"), match[1] or match[2] or "null"
+            read = load_config(
+                Path("demo.yaml"), parse_assignments([f"{key}={value}"]), cwd=tmp_path
+            )
+            assert read.to_plain()[key] == declared[key], key
+            assert value != "null" or not declared[key], key
+            compared.append(key)
+    assert "max_failures" in compared
+
+
+@pytest.mark.parametrize(
+    ("heading", "declared"), [("sampler", algorithms._SAMPLERS), ("pruner", algorithms._PRUNERS)]
+)
+def test_the_reference_gives_each_sampler_and_pruner_its_options(heading, declared):
+    rows = rows_of("configuration.md", heading)
+    documented = {name.strip("`"): set(names_in("".join(rest))) for name, *rest in rows}
+    assert documented.keys() == declared.keys() - {algorithms.WANDB_HYPERBAND}
+    for name, options in documented.items():
+        assert declared[name].options.keys() <= options, name
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("failures.md", [outcome.value for outcome in record.Outcome]),
+        ("steering.md", keys_that(Trait.STEERABLE)),
+        ("resuming.md", keys_that(Trait.DECIDES_RESULTS)),
+        ("python.md", [f"sweeper.{name}" for name in sweeper.__all__ if name != "Sweeper"]),
+    ],
+)
+def test_a_page_names_all_that_is_declared_for_its_topic(page, names):
+    documented = {name.partition("(")[0] for name in names_in(text_of(page))}
+    assert set(names) - documented == set()
 
 
 def test_every_stored_key_is_described():
-    page = (REPOSITORY / "docs/study-folder.md").read_text(encoding="utf-8")
+    page = text_of("study-folder.md")
     stored = [
         model
         for module in (manifest, record)

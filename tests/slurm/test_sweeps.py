@@ -216,7 +216,7 @@ def test_a_command_moves_on_from_a_job_that_is_near_its_time_limit(project, slur
 
 
 def test_the_manuals_batch_script_goes_on_after_its_time_limit(project, slurm):
-    manual = (REPOSITORY / "docs/slurm.md").read_text()
+    manual = (REPOSITORY / "docs/clusters.md").read_text()
     (script,) = re.findall(r"```bash\n(#!.*?)```", manual, re.DOTALL)
     project.write("bin/sweep", f'#!/bin/sh\nexec {sys.executable} -m sweeper "$@"\n').chmod(0o755)
     project.config(WAITS_FOR_GO, n_trials=1)

@@ -1,4 +1,4 @@
-"""`sweep show`: what it takes to run a trial again without Sweeper. See docs/commands.md."""
+"""`sweep show`: what it takes to run a trial again without Sweeper. See docs/results.md."""
 
 from __future__ import annotations
 

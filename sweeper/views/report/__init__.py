@@ -1,4 +1,4 @@
-"""report.html: a study in one file that works offline. See docs/report.md.
+"""report.html: a study in one file that works offline. See docs/results.md.
 
 The page, its style and its scripts are also the front end of `sweep ui`.
 """
