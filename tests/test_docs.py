@@ -63,7 +63,7 @@ def rows_of(name, heading):
 
 
 def names_in(text):
-    return re.findall(r"`([^`]+)`", text)
+    return re.findall(r"`([^`\n]+)`", text)
 
 
 def each(examples):
