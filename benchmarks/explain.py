@@ -1,9 +1,9 @@
 """Measures how often `sweep explain` is right, on simulated sweeps of known truth.
 
-    python benchmarks/explain.py [--sweeps 200] [--first 1000] [--cache FOLDER]
+    python benchmarks/explain.py [--sweeps 200] [--first 2000] [--cache FOLDER]
 
 Every fifth sweep has a budget of 30x, and the others 10x. Every third is also run on pure noise,
-and goes on to twice its budget. The constants were chosen on the seeds below 1000.
+and goes on to twice its budget. The constants were chosen on the seeds below 120.
 """
 
 import argparse
@@ -96,7 +96,7 @@ def on_noise(task, done):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sweeps", type=int, default=200)
-    parser.add_argument("--first", type=int, default=1000, help="the first seed")
+    parser.add_argument("--first", type=int, default=2000, help="the first seed")
     parser.add_argument(
         "--cache", type=Path, help="keeps the sweeps, to measure a changed analysis"
     )

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from sweeper.search.posterior import Posterior
 
 FEWEST_TRIALS = 8
-SURE = 0.97
+SURE = 0.95
 """A parameter is said to matter once it has an effect with this probability."""
 LIKELY = 0.7
 """With this probability it is given an importance, if it is sure that some parameter matters."""
@@ -43,6 +43,8 @@ AT_EDGE = 0.7
 """A range is too narrow if the best is in its outermost twentieth with this probability."""
 FOUND = -0.3, 1.0
 """Twice the budget finds a share of the possible gain from this range. Below 0 it finds none."""
+WITHIN_REACH = 0.6
+"""The possible gain is cut off at this quantile. Larger ones lie where no trial points to them."""
 INTERVAL = 0.05, 0.5, 0.95
 _GRID = 41
 _REFERENCES = 8
@@ -195,7 +197,7 @@ class _Slices:
         elif self._sign < 0 and finite.min() >= -1 and finite.max() <= 0:
             gap = np.minimum(gap, now.clip(finite.min()) + 1)
         found = np.random.default_rng(0).uniform(*FOUND, len(now)).clip(0)
-        return _estimate(found * gap)
+        return _estimate(found * np.minimum(gap, np.quantile(gap, WITHIN_REACH)))
 
     def _behind(self, column: int, rows: Array) -> Array:
         """How far each value's level is from the best value's. The rows are trials, best first."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from sweeper.search.curves import Array, Curve
+from sweeper.search.curves import Array
 from sweeper.search.forecast import Forecast
 from sweeper.search.observations import Observation
 
@@ -39,30 +40,38 @@ def estimate_losses(observations: Sequence[Observation]) -> Array:
         losses[:, unfinished] = (
             slope * forecast.loss_at(scores[:, unfinished]).clip(-_LARGEST, _LARGEST) + shift
         )
-        # Ranks say little of how poor a poor trial is, so the forecast flatters it.
-        least = _least_losses(curves, np.flatnonzero(unfinished).tolist(), slope)
-        losses[:, unfinished] += (least - losses[0, unfinished]).clip(0)
+        # Ranks say little of how poor a poor trial is, so the forecast flatters it. Keeping the
+        # gaps between trials errs the other way.
+        reported = np.column_stack([[each.recent for each in curves], (results - shift) / slope])
+        kept = slope * _with_gaps_kept(reported[~has_failed])[unfinished[~has_failed]] + shift
+        losses[:, unfinished] = _halfway(losses[:, unfinished], kept, losses[0, ~has_failed])
     return losses
 
 
-def _least_losses(curves: Sequence[Curve], rows: Sequence[int], most_kept: float) -> Array:
-    """What these trials come to if they stay as far behind as complete trials have surely done."""
-    complete = [each for each in curves if each.result is not None and each.passed]
-    least = np.full(len(rows), -math.inf)
-    passed = np.array([curves[row].passed for row in rows])
-    own = np.array([curves[row].recent[curves[row].passed - 1] for row in rows])
-    for count in set(passed.tolist()):
-        pairs = np.array([(each.recent[count - 1], each.result) for each in complete]).reshape(
-            -1, 2
-        )
-        early, final = pairs[(np.abs(pairs) < _LARGEST).all(axis=1)].T
-        if len(early) > 2 and early.var() and final.var():
-            fit = np.corrcoef(early, final)[0, 1]
-            error = math.sqrt(max(1 - fit**2, 0) / (len(early) - 2))
-            kept = min((fit - error) * final.std() / early.std(), most_kept)
-            behind = (passed == count) & (own > early.mean()) & (kept > 0)
-            least[behind] = final.mean() + kept * (own[behind].clip(max=_LARGEST) - early.mean())
-    return least
+def _halfway(forecast: Array, other: Array, losses: Array) -> Array:
+    """Moves the three rows of a forecast halfway to another, on a scale that damps poor losses."""
+    lowest = np.nanmin(losses)
+    above = losses[losses > lowest] - lowest
+    if not len(above):
+        return forecast
+    unit = np.median(above)
+    excess = forecast - lowest + unit
+    ratio = np.sqrt((other - lowest).clip(0) + unit) / np.sqrt(excess[0])
+    moved: Array = excess * ratio - unit + lowest
+    return moved
+
+
+def _with_gaps_kept(reported: Array) -> Array:
+    """Each row's last loss, if it changes at each milestone as the rows that got there usually did.
+
+    A row has NaN for the milestones that it did not get to.
+    """
+    reported = reported.clip(-_LARGEST, _LARGEST)
+    losses: Array = reported[:, 0]
+    for now, later in itertools.pairwise(reported.T):
+        if (got_there := ~np.isnan(later)).any():
+            losses = np.where(got_there, later, losses + np.median((later - now)[got_there]))
+    return losses
 
 
 def _units_of_results(observations: Sequence[Observation]) -> tuple[float, float] | None:

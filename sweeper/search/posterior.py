@@ -1,7 +1,7 @@
 """Joint samples of how the result depends on the parameters, given noisy trials.
 
 The sampler's surface has a fixed noise level, so it finds a shape in anything. This Gaussian
-process is a sum of one curve for each parameter and one term for each pair. A Markov chain runs
+process is a sum of one curve for each parameter and one term for each pair. Markov chains run
 over which parameters have an effect at all, how large each is, the noise, and how far poor results
 are compressed. The samples therefore carry the doubt about those too.
 """
@@ -13,7 +13,7 @@ import math
 
 import numpy as np
 from numpy.polynomial.legendre import legvander
-from scipy.linalg import lapack, solve_triangular
+from scipy.linalg import solve_triangular
 
 from sweeper.search.curves import Array
 from sweeper.search.points import Points, count_choices, count_values
@@ -25,7 +25,7 @@ SIZE = math.log(0.3), 1.2
 SHARED = np.array([(-1.2, 0.8), (-1.0, 0.8), (-1.5, 1.5), (-0.7, 0.8), (1.7, 1.5)])
 """The same for the size of the detail and of the pairs, for the noise, for the factor on the
 predictions' errors, and for the loss above which losses are compressed."""
-NO_EFFECT = 8.0
+NO_EFFECT = 2.0
 """Beforehand, every number of parameters with an effect is equally likely, except that none at all
 is this many times as likely."""
 LEAST_NOISE = 2.5
@@ -38,9 +38,11 @@ FAILED_ERROR = 0.5
 BLOWN_UP = 1000
 """Losses beyond a gap of this factor have blown up, and how large they are means nothing."""
 MOST_PAIRED = 6
-MOST_IN_CHAIN = 120
-"""The chain sees this many trials, which keeps it quick. The samples are fitted to all."""
-ROUNDS, WARM_UP, STATES, DRAWS = 200, 40, 40, 10
+MOST_IN_CHAIN = 100
+"""The chains see this many trials, which keeps them quick. The samples are fitted to all."""
+ROUNDS, WARM_UP, STATES, DRAWS = 60, 20, 80, 5
+CHAINS = 3, 12
+"""The fewest and the most chains. A study of few trials leaves more doubt, and gets more."""
 
 
 class Posterior:
@@ -64,7 +66,7 @@ class Posterior:
 
         count = len(space.names)
         bases = [self._basis(column, space.tried[:, column]) for column in range(count)]
-        levels = self._levels(0.0)[0]
+        levels = self._levels(np.zeros((1, 1)))[0][0]
         fits = [np.linalg.lstsq(each[:, :3], levels, rcond=None)[0] for each in bases]
         strength = [(each[:, :3] @ fit).var() for each, fit in zip(bases, fits, strict=True)]
         paired = sorted(np.argsort(strength)[-MOST_PAIRED:].tolist())
@@ -72,14 +74,14 @@ class Posterior:
         blocks = self._blocks(space.tried)
         self._block_of = np.repeat(np.arange(len(blocks)), [each.shape[1] for each in blocks])
 
-        states = self._run_chain(blocks)
+        states = self._run_chains(blocks)
         self.has_effect: Array = np.isfinite(states[:, :count]).mean(axis=0)
         """For each parameter, the probability that it changes the result at all."""
         self.any_has_effect = float(np.isfinite(states[:, :count]).any(axis=1).mean())
         features = np.hstack([np.ones((len(levels), 1)), *blocks])
-        states = states[:: len(states) // STATES]
+        states = self._random.choice(states, STATES, replace=False)
         self._weights = np.hstack([self._draw(features, state) for state in states])
-        self._scales = np.repeat([self._levels(state[-1])[2] for state in states], DRAWS, axis=0).T
+        self._scales = np.repeat(self._levels(states)[2], DRAWS, axis=0).T
         self.noise: Array = np.repeat(np.exp(states[:, -3]) + self._least_noise, DRAWS)
         """The standard deviation of a complete trial's level."""
 
@@ -133,71 +135,64 @@ class Posterior:
         pairs = (trends[a][:, :6, None] * trends[b][:, None, :6] for a, b in self._pairs)
         return [*trends, *details, *(each.reshape(len(rows), -1) for each in pairs)]
 
-    def _levels(self, log_knee: float) -> tuple[Array, Array, tuple[float, float, float]]:
-        """The trials' levels, the errors of those that are predicted, and the scale's constants."""
-        knee = 0.2 + math.exp(log_knee)
-        middle, low, high = np.log1p(self._excess.clip(0) / knee) + self._excess.clip(max=0) / knee
-        mean, deviation = middle.mean(), middle.std()
+    def _levels(self, states: Array) -> tuple[Array, Array, Array]:
+        """For each state: the trials' levels, their errors, and the constants of the scale."""
+        knee, excess = 0.2 + np.exp(states[:, -1:]), self._excess[:, None]
+        middle, low, high = np.log1p(excess.clip(0) / knee) + excess.clip(max=0) / knee
+        mean, deviation = middle.mean(axis=1, keepdims=True), middle.std(axis=1, keepdims=True)
         errors = (high - low) / (2 * deviation)
-        return (middle - mean) / deviation, errors, (knee, mean, deviation)
+        return (middle - mean) / deviation, errors, np.hstack([knee, mean, deviation])
 
-    def _variances(self, state: Array, errors: Array) -> tuple[Array, Array]:
-        """Those of each block's weights, and of each trial's noise."""
-        values = np.exp(state)
-        sizes, (detail, paired, noise, factor, _) = values[:-5], values[-5:]
-        pairs = paired**2 * sizes[self._pairs[:, 0]] * sizes[self._pairs[:, 1]]
+    def _variances(self, states: Array, errors: Array) -> tuple[Array, Array]:
+        """For each state, those of each block's weights, and of each trial's noise."""
+        values = np.exp(states)
+        sizes, (detail, paired, noise, factor, _) = values[:, :-5], values.T[-5:, :, None]
+        pairs = paired**2 * sizes[:, self._pairs[:, 0]] * sizes[:, self._pairs[:, 1]]
         of_trials = (noise + self._least_noise) ** 2 + (factor * errors) ** 2
-        of_blocks = np.concatenate([sizes**2, (detail * sizes) ** 2, pairs])
+        of_blocks = np.concatenate([sizes**2, (detail * sizes) ** 2, pairs], axis=1)
         return of_blocks, of_trials + FAILED_ERROR**2 * self._has_failed
 
-    def _run_chain(self, blocks: list[Array]) -> Array:
+    def _run_chains(self, blocks: list[Array]) -> Array:
         """Metropolis steps. A state has each effect's log size, or -inf, and then `SHARED`."""
         random, count = self._random, len(self._space.names)
         seen = random.permutation(len(self._has_failed))[:MOST_IN_CHAIN]
         size = len(seen)
+        chains, diagonal = int(np.clip(300 // size, *CHAINS)), np.arange(size)
         kernels = np.array([(each[seen] @ each[seen].T).ravel() for each in blocks])
-        means, deviations = np.vstack([[SIZE] * count, SHARED]).T
-        scales: dict[float, tuple[Array, Array, float]] = {}
+        # With the levels as a last row, one factorization also gives their whitened values.
+        bordered = np.full((chains, size + 1, size + 1), 1e12)
 
-        def log_likelihood(state: Array) -> float:
-            if state[-1] not in scales:
-                levels, errors, (knee, _, deviation) = self._levels(state[-1])
-                stretch = -np.log(deviation * (knee + self._excess[0, seen].clip(0))).sum()
-                scales[state[-1]] = levels[seen], errors, stretch
-            levels, errors, stretch = scales[state[-1]]
-            of_blocks, of_trials = self._variances(state, errors)
-            covariance = of_blocks @ kernels + 1
-            covariance[:: size + 1] += of_trials[seen]
-            factor, solved, _ = lapack.dposv(covariance.reshape(size, size).T, levels, lower=True)
-            return float(stretch - np.log(factor.diagonal()).sum() - levels @ solved / 2)
+        def log_likelihood(states: Array, levels: Array, errors: Array, scale: Array) -> Array:
+            of_blocks, of_trials = self._variances(states, errors)
+            bordered[:, :-1, :-1] = (of_blocks @ kernels + 1).reshape(chains, size, size)
+            bordered[:, diagonal, diagonal] += of_trials[:, seen]
+            bordered[:, -1, :-1] = levels[:, seen]
+            factor = np.linalg.cholesky(bordered)
+            stretch = scale[:, 2:] * (scale[:, :1] + self._excess[0, seen].clip(0))
+            terms = np.log(stretch * factor[:, diagonal, diagonal]) + factor[:, -1, :-1] ** 2 / 2
+            total: Array = -terms.sum(axis=1)
+            return total
 
-        # It starts from pure noise, so that only evidence can lead it to an effect.
-        state, states = means.copy(), []
-        state[:count], state[-3] = -math.inf, 0.0
-        likelihood = log_likelihood(state)
+        # A chain drops an effect that is not there much sooner than it finds one that is.
+        states, kept = np.tile(np.append([SIZE[0]] * count, SHARED[:, 0]), (chains, 1)), []
         for _ in range(ROUNDS):
-            for index, (mean, deviation) in enumerate(zip(means, deviations, strict=True)):
-                moved, old = state.copy(), state[index]
-                if index < count and random.random() < 0.6:
-                    others = int(np.isfinite(state[:count]).sum()) - (is_on := old > -math.inf)
-                    moved[index] = -math.inf if is_on else random.normal(mean, deviation)
-                    ratio = (others + 1) / (count - others) / (1 if others else NO_EFFECT)
-                    odds = math.log(ratio) * (-1 if is_on else 1)
-                elif old > -math.inf:
-                    moved[index] = new = old + random.normal(0, random.uniform(0.2, 1.2))
-                    odds = ((old - mean) ** 2 - (new - mean) ** 2) / (2 * deviation**2)
-                else:
-                    continue
-                proposed = log_likelihood(moved)
-                if proposed - likelihood + odds > -random.exponential():
-                    state, likelihood = moved, proposed
-            states.append(state)
-        return np.array(states[WARM_UP:])
+            levels = self._levels(states)
+            likelihood = log_likelihood(states, *levels)
+            for index in range(states.shape[1]):
+                moved, odds = _propose(random, states, index)
+                if index == states.shape[1] - 1:
+                    levels = self._levels(moved)
+                proposed = log_likelihood(moved, *levels)
+                accepted = proposed - likelihood + odds > -random.exponential(size=chains)
+                states = np.where(accepted[:, None], moved, states)
+                likelihood = np.where(accepted, proposed, likelihood)
+            kept.append(states)
+        return np.vstack(kept[WARM_UP:])
 
     def _draw(self, features: Array, state: Array) -> Array:
         """Weights for the features, whose first is the constant."""
-        levels, errors, _ = self._levels(state[-1])
-        of_blocks, of_trials = self._variances(state, errors)
+        [levels], errors, _ = self._levels(state[None])
+        [of_blocks], [of_trials] = self._variances(state[None], errors)
         sizes = np.sqrt(np.append(1, of_blocks[self._block_of]))
         used, noise = sizes > 0, np.sqrt(of_trials)
         scaled = features[:, used] * sizes[used] / noise[:, None]
@@ -207,3 +202,26 @@ class Posterior:
         weights = np.zeros((len(sizes), DRAWS))
         weights[used] = solve_triangular(factor.T, draws) * sizes[used, None]
         return weights
+
+
+def _propose(random: np.random.Generator, states: Array, index: int) -> tuple[Array, Array]:
+    """Each state with a change at `index`, and the log odds for it apart from the likelihood."""
+    moved, old = states.copy(), states[:, index]
+    chains, count = len(states), states.shape[1] - len(SHARED)
+    mean, deviation = SIZE if index < count else SHARED[index - count]
+    is_on, move = old > -math.inf, random.random() if index < count else 1
+    if move < 0.55:
+        moved[:, index] = np.where(is_on, -math.inf, random.normal(mean, deviation, chains))
+        # A large effect is rarely accepted or dropped unless the noise changes in the same step.
+        redrawn = random.random(chains) < 0.4
+        moved[redrawn, -3] = random.normal(SHARED[-3, 0], SHARED[-3, 1], redrawn.sum())
+        others = np.isfinite(states[:, :count]).sum(axis=1) - is_on
+        ratio = (others + 1) / (count - others) / np.where(others, 1, NO_EFFECT)
+        return moved, np.log(ratio) * np.where(is_on, -1, 1)
+    if move < 0.7:
+        other = random.integers(count)
+        moved[:, [index, other]] = states[:, [other, index]]
+        return moved, np.zeros(chains)
+    step = random.normal(0, random.uniform(0.2, 1.5), chains)
+    moved[:, index] += step
+    return moved, -step * (np.where(is_on, old - mean, 0) + step / 2) / deviation**2

@@ -87,6 +87,14 @@ def test_under_a_budget_the_one_parameter_that_matters_is_found(sweeps, capsys):
     assert "What matters: lr (" in summary and "sweep explain sweeps/demo\n" in summary
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_few_trials_show_one_clear_effect_among_many_parameters(sweeps, seed):
+    space = dict.fromkeys("abcdefgh", UNIT)
+    sweeps.run(lambda trial: trial.params["e"], space=space, n_trials=10, seed=seed, **AT_RANDOM)
+    parameters = sweeper.explain(sweeps.folder)["parameters"]
+    assert parameters["e"]["importance"] > 0.7 and parameters["e"]["good"][1] < 0.7
+
+
 def test_the_gain_is_in_the_units_that_the_objective_returns(sweeps):
     def gain(returned):
         run = sweeps.sweeper(training(4, returned), space=SPACE, budget="7x", max_step=4)
