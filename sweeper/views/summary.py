@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -135,6 +136,9 @@ def _best(best: Result, verdict: Confirmed | None, study: StudySnapshot) -> Iter
         yield Text(f"This value is from {basis_of(best.to_json())}.")
     if not verdict:
         yield from _against_defaults(trial, study)
+    if not study.folder.is_confirmation:
+        folder = printable(shlex.quote(shown(study.folder.path)))
+        yield Text(f"To train it again without Sweeper: sweep show {folder}")
 
 
 def _doubt(study: StudySnapshot) -> Iterator[Text]:

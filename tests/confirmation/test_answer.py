@@ -82,6 +82,7 @@ def test_the_answer_follows_the_verdict_and_then_the_search_again(sweeps, capsys
     told = capsys.readouterr().out
     assert re.search(r"Best value: \S+ ± \S+ over 5 seeds, in trial 2\n  x  1\n", told)
     assert told.count("95% interval") == 1 and "single run" not in told
+    assert "sweep show sweeps/demo\n" in told
 
     seen = []
     watch = [lambda *_: seen.append(json.loads((sweeps.folder / "best.json").read_text()))]
