@@ -95,12 +95,8 @@ def effects_of(
     minimize: bool,
     max_step: int | None = None,
     best: int | None = None,
-    compared: str | None = None,
 ) -> Effects:
-    """The trials' parameters lie within `space`. `best` is the number of the study's answer.
-
-    A value is good if it is so for any value of the parameter `compared`.
-    """
+    """The trials' parameters lie within `space`. `best` is the number of the study's answer."""
     unknown = {name: Effect.unknown(each) for name, each in space.items() if count_values(each) > 1}
     if len(trials) < FEWEST_TRIALS or not unknown:
         seen = (each for each in trials if each.values or each.intermediate_values)
@@ -126,7 +122,7 @@ def effects_of(
         if best in numbers:
             order.sort(key=lambda row: numbers[row] != best)
         slices = _Slices(posterior, points, [(used[row], points.tried[row]) for row in order], sign)
-        found = {name: slices.effect(column, compared) for column, name in enumerate(points.names)}
+        found = {name: slices.effect(column) for column, name in enumerate(points.names)}
         gain = slices.gain(losses[0]) if best in numbers else None
     return Effects(unknown | {n: each for n, each in found.items() if each}, gain, results)
 
@@ -144,7 +140,7 @@ class _Slices:
         self._posterior, self._points, self._ranked, self._sign = posterior, points, ranked, sign
         self._shares = posterior.shares()
 
-    def effect(self, column: int, compared: str | None) -> Effect | None:
+    def effect(self, column: int) -> Effect | None:
         """None for a parameter that has had only one value."""
         name, distribution = self._points.names[column], self._points.distributions[column]
         having = [(trial, row) for trial, row in self._ranked if name in trial.params]
@@ -160,12 +156,9 @@ class _Slices:
             known = importance if is_likely or importance.high < SMALL else None
             return Effect(distribution, whole, known, curve=curve)
 
-        groups = np.array(
-            [repr(t.params.get(compared or "")) * (name != compared) for t, _ in having]
-        )
-        behind = np.array([self._behind(column, rows[groups == each]) for each in set(groups)])
-        is_good = ((behind <= TOLERANCE).mean(axis=2) >= PLAUSIBLE).any(axis=0)
-        is_good[behind.mean(axis=2).argmin(axis=1)] = True
+        behind = self._behind(column, rows)
+        is_good = (behind <= TOLERANCE).mean(axis=1) >= PLAUSIBLE
+        is_good[behind.mean(axis=1).argmin()] = True
         own = having[0][0].params[name]
         if count_choices(distribution):
             # A choice that no trial had cannot be ruled out.
@@ -174,11 +167,11 @@ class _Slices:
             return Effect(distribution, good, importance, True, curve=curve)
         inside, gaps = np.flatnonzero(is_good), count_values(distribution) > len(values)
         first, last = max(inside[0] - gaps, 0), min(inside[-1] + gaps, len(values) - 1)
-        bests, margin = behind.argmin(axis=1), len(values) // 20
+        bests, margin = behind.argmin(axis=0), len(values) // 20
         edge: Literal["low", "high"] | None = None
-        if (bests <= margin).mean(axis=1).max() >= AT_EDGE:
+        if (bests <= margin).mean() >= AT_EDGE:
             edge = "low"
-        elif (bests >= len(values) - 1 - margin).mean(axis=1).max() >= AT_EDGE:
+        elif (bests >= len(values) - 1 - margin).mean() >= AT_EDGE:
             edge = "high"
         good = min(values[first], own), max(values[last], own)
         return Effect(distribution, good, importance, True, edge, curve)
@@ -196,6 +189,7 @@ class _Slices:
             gap = np.minimum(gap, now.clip(finite.min()))
         elif self._sign < 0 and finite.min() >= -1 and finite.max() <= 0:
             gap = np.minimum(gap, now.clip(finite.min()) + 1)
+        gap[gap < 1e-9 * np.abs(now)] = 0  # That much is rounding.
         found = np.random.default_rng(0).uniform(*FOUND, len(now)).clip(0)
         return _estimate(found * np.minimum(gap, np.quantile(gap, WITHIN_REACH)))
 

@@ -21,6 +21,7 @@ from sweeper.errors import ConfigError
 from sweeper.formatting import counted, one_line, show_value
 from sweeper.search.points import count_choices
 from sweeper.study.layout import shown
+from sweeper.study.record import spelled
 
 if TYPE_CHECKING:
     from sweeper.analysis.scaling import Prediction
@@ -34,20 +35,29 @@ class Explanation:
     def __init__(self, study: StudySnapshot, objective: int = 0) -> None:
         self._study, tried, best = study, TriedSpace(study), Answer(study).best
         max_step = study.settings.get("max_step")
+        trials, space = tried.trials(objective), tried.distributions
+        self._scope = ""
+        # Each value of `compare` has its own optimum, so only that of the answer is explained.
+        if by := study.settings.get("compare"):
+            value = best.trial.params.get(by) if best else None
+            trials = [t for t in trials if best and spelled(t.params.get(by)) == spelled(value)]
+            for trial in trials:
+                trial.params = {name: v for name, v in trial.params.items() if name != by}
+            space = {n: d for n, d in space.items() if any(n in t.params for t in trials)}
+            self._scope = f" with {one_line(by, 100)}={show_value(value)}" if best else ""
         effects = effects_of(
-            [] if study.doubts_direction else tried.trials(objective),
-            tried.distributions,
+            [] if study.doubts_direction else trials,
+            space,
             minimize=study.directions[objective] == "minimize",
             max_step=max_step if isinstance(max_step, int) else None,
             best=best.trial.number if best else None,
-            compared=study.settings.get("compare"),
         )
         self.results = effects.results
         """By number, the result or predicted result of each trial that counts."""
         ranked = sorted(effects.parameters.items(), key=lambda pair: _rank(pair[1]))
         self.parameters = {name: _for_a_user(effect) for name, effect in ranked}
         """The most important first."""
-        self._dimensions = tried.dimensions()
+        self._dimensions = {} if by else tried.dimensions()
         self._is_exhausted = self._has_run_every_point()
         self.gain = None if self._is_exhausted else effects.gain
 
@@ -78,8 +88,8 @@ class Explanation:
             return "No parameter has more than one value, so there is nothing to explain."
         if not self.has_enough_trials:
             return (
-                f"Cannot tell what matters: that takes {FEWEST_TRIALS} trials with a result or a"
-                f" report, and this study has {len(self.results) or 'none'}."
+                f"Cannot tell what matters{self._scope}: that takes {FEWEST_TRIALS} trials with a"
+                f" result or a report, and this study has {len(self.results) or 'none'}."
             )
         if len(set(self.results.values())) == 1:
             return "Cannot tell what matters: all trials came to the same."
@@ -91,7 +101,8 @@ class Explanation:
         if not named:
             return "Cannot tell what matters: no parameter's effect is clear from these trials."
         rest = len(named) - _MOST_NAMED
-        return f"What matters: {', '.join(named[:_MOST_NAMED])}{f' and {rest} more' * (rest > 0)}."
+        more = f" and {rest} more" * (rest > 0)
+        return f"What matters{self._scope}: {', '.join(named[:_MOST_NAMED])}{more}."
 
     def too_narrow(self) -> str | None:
         edges = [
@@ -110,7 +121,7 @@ class Explanation:
         low, middle, high = (
             show_value(each, 2) for each in (self.gain.low, self.gain.middle, self.gain.high)
         )
-        return f"Doubling the budget would likely gain {middle} ({low} to {high})."
+        return f"Doubling the budget would likely gain {middle} ({low} to {high}){self._scope}."
 
     def next_space(self) -> Iterator[str]:
         """The lines to paste into a config. There are none if it would hold no parameter."""

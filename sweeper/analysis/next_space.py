@@ -26,10 +26,7 @@ def next_space(
     for dimension in space.values():
         for parent, values in dimension.when.items():
             named[parent] += values
-    fixed = {
-        settings.get("compare"),
-        *seeds_among(dict.fromkeys(space, 0), settings.get("command")),
-    }
+    fixed = seeds_among(dict.fromkeys(space, 0), settings.get("command"))
     return {
         name: _changed(each, effects[name], named[name])
         if name in effects and effects[name].matters and name not in fixed

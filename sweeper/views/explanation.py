@@ -19,7 +19,7 @@ from sweeper.views.console import size_of, write_lines
 
 def summary_lines(study: StudySnapshot, width: int) -> Iterator[Text]:
     """Nothing for a study that is too small to tell, or that has no one explanation."""
-    if len(study.directions) > 1 or study.folder.is_confirmation:
+    if len(study.directions) > 1 or study.folder.is_confirmation or study.settings.get("compare"):
         return
     if (explanation := Explanation(study)).has_enough_trials:
         findings = filter(None, (explanation.what_matters(), explanation.too_narrow()))

@@ -11,6 +11,7 @@ from optuna.distributions import FloatDistribution, IntDistribution
 from typer.testing import CliRunner
 
 import sweeper
+from sweeper.analysis.answer import Answer
 from sweeper.analysis.explanation import Explanation, prediction_of
 from sweeper.analysis.next_space import further
 from sweeper.cli import app
@@ -256,8 +257,11 @@ def test_a_prediction_needs_a_value_of_a_compared_parameter(sweeps, at, problem)
         sweeper.explain(sweeps.folder, at=at)
 
 
-def test_with_compare_a_range_is_good_for_each_value_and_another_can_be_predicted():
+def test_with_compare_the_best_value_is_explained_and_another_can_be_predicted():
     study = test_scaling.study_of(test_scaling.lr_loss)
-    low, high = Explanation(study).parameters["lr"].good
-    assert low < 0.01 / 4 and 0.01 < high < 0.1
+    explanation, width = Explanation(study), Answer(study).best.trial.params["width"]
+    low, high = explanation.parameters["lr"].good
+    assert low < 0.01 * 64 / width < high < 30 * low
+    assert explanation.what_matters().startswith(f"What matters with width={width}: lr")
+    assert not list(explanation.next_space())
     assert test_scaling.holds(prediction_of(study, "width=512"), "lr", 0.01 / 8)

@@ -198,7 +198,7 @@ function answerCard(study) {
         : [" in a single run of ", trial, isDefaults && ", your defaults"],
     ),
     pairs(Object.entries(params)),
-    verdict === "unclear" && note("There is no clear winner. The confirmation has the details."),
+    verdict === "unclear" && note("There is no clear winner on fresh seeds."),
   ];
 }
 
