@@ -98,8 +98,9 @@ def verdict(searches, gain, generator):
         ]
         ranked = sorted((t for t in snapshots if t.values), key=lambda trial: trial.values)
         tunings.append(Tuning(value, snapshots, ranked, sign=1, spent=1))
-        runs = (task.truth(ranked[0].params) + shift + generator.normal(size=SEEDS)).tolist()
-        candidates[ranked[0].number] = Candidate(ranked[0].number, runs, estimate(runs), False)
+        best = tunings[-1].best
+        runs = (task.truth(best.params) + shift + generator.normal(size=SEEDS)).tolist()
+        candidates[best.number] = Candidate(best.number, runs, estimate(runs), False)
     return judge(tunings, candidates)[1].comparison
 
 

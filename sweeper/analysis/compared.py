@@ -24,8 +24,6 @@ from sweeper.analysis.tuning import Edge, Tuning, tunings_of
 from sweeper.config.settings import BudgetSize
 from sweeper.formatting import counted, one_line, show_duration, show_value
 
-_MISFIT = 1.3
-"""Losses are no true quadratics, so the fit's own uncertainty is widened by this factor."""
 _FAIR_SHARE = 0.6
 """A value that has had less than this of what another had is undertuned."""
 
@@ -114,8 +112,8 @@ def _allowing_for_tuning(
     if gain and gain.margin is not None:
         luck = row.tuning.headroom(noise)[::-1] - baseline.tuning.headroom(noise)
         shift, (low, high) = float(luck.mean()), np.quantile(luck, [tail, 1 - tail]).tolist()
-        below = max(math.hypot(gain.margin, _MISFIT * (shift - low)) - shift, gain.margin)
-        above = max(math.hypot(gain.margin, _MISFIT * (high - shift)) + shift, gain.margin)
+        below = max(math.hypot(gain.margin, shift - low) - shift, gain.margin)
+        above = max(math.hypot(gain.margin, high - shift) + shift, gain.margin)
         verdict = "better" if gain.mean > below else "worse" if gain.mean < -above else "unclear"
         # More seeds are of no use where the doubt is about the tuning.
         more_seeds = more_seeds if 2 * max(-low, high) < abs(gain.mean) else None

@@ -17,7 +17,7 @@ import numpy as np
 from optuna.distributions import BaseDistribution
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot, count_spent, spending_key
-from sweeper.analysis.headroom import DRAWS, headroom_draws
+from sweeper.analysis.headroom import DRAWS, Bowl
 from sweeper.analysis.results import ranked_trials
 from sweeper.config.readers import Invalid
 from sweeper.config.script_values import seeds_among
@@ -78,7 +78,7 @@ class Tuning:
     value: Any
     trials: Sequence[TrialSnapshot]
     ranked: Sequence[TrialSnapshot]
-    """Those with a result, best first."""
+    """Those with a result, in the order of their single runs."""
     sign: int
     spent: float
     fixed: frozenset[str] = frozenset()
@@ -88,9 +88,13 @@ class Tuning:
     unit: Unit = "trials"
     """That of `spent`."""
 
-    @property
+    @cached_property
     def best(self) -> TrialSnapshot | None:
-        return self.ranked[0] if self.ranked else None
+        """By a fit to all the trials, since the best single run is often only the luckiest."""
+        if not self.ranked or self.is_exhaustive:
+            return next(iter(self.ranked), None)
+        losses = self._bowl(None).losses
+        return min(self.ranked, key=lambda trial: losses.get(trial.number, math.inf))
 
     @property
     def has_failed(self) -> bool:
@@ -112,7 +116,7 @@ class Tuning:
         """
         if self.is_exhaustive or not self.best:
             return np.zeros(DRAWS)
-        return headroom_draws(self.trials, self.best, self.sign, self.fixed, noise)
+        return self._bowl(noise).headroom(self.best)
 
     @property
     def has_too_few_results(self) -> bool:
@@ -123,22 +127,18 @@ class Tuning:
         """Unless a result far from that edge is as good, so that the parameter matters little."""
         if not (best := self.best):
             return
-        good = self._loss(best) + max(AS_GOOD * noise, 0.02 * self._spread)
+        good = self._loss(self.ranked[0]) + max(AS_GOOD * noise, 0.02 * self._spread)
         for name in self._distributions:
             if not (dimension := self._range_of(name, best)):
                 continue
             places = [(_place(dimension, t.params.get(name)), self._loss(t)) for t in self.ranked]
-            if (own := places[0][0]) is None:
+            if (own := _place(dimension, best.params.get(name))) is None:
                 continue
             is_high = own > 0.5
             gaps = [(abs(is_high - at), loss) for at, loss in places if at is not None]
-            is_outermost = gaps[0][0] <= min(NEAR_EDGE, min(gaps)[0])
+            is_at_edge = abs(is_high - own) <= max(EDGE, min(NEAR_EDGE, min(gaps)[0]))
             is_flat = any(gap > FAR_FROM_EDGE and loss <= good for gap, loss in gaps)
-            if (
-                (gaps[0][0] <= EDGE or is_outermost)
-                and not is_flat
-                and _can_pass(dimension, is_high)
-            ):
+            if is_at_edge and not is_flat and _can_pass(dimension, is_high):
                 yield Edge(name, best.params[name], is_high, dimension)
 
     def was_improving(self, noise: float, behind: float) -> bool:
@@ -146,9 +146,14 @@ class Tuning:
         if self.is_exhaustive or self.is_grid or not self.best:
             return False
         late = self.trials[-math.ceil(LATE * len(self.trials))].number
-        before = [self._loss(trial) for trial in self.ranked if trial.number < late]
-        gain = min(before, default=-math.inf) - self._loss(self.best)
-        return gain > max(CLEAR_GAIN * noise, behind / 4, 0.05 * self._spread)
+        before = [trial for trial in self.ranked if trial.number < late]
+        least = max(CLEAR_GAIN * noise, behind / 4, 0.05 * self._spread)
+        if not (before and self._loss(before[0]) - self._loss(self.ranked[0]) > least):
+            return False
+        # One lucky run is no improvement, so the fit must show such a gain too.
+        fitted = self._bowl(noise).losses
+        then = min(fitted.get(trial.number, math.inf) for trial in before)
+        return then - min(fitted.values(), default=0) > least
 
     def progress(self) -> list[tuple[float, TrialSnapshot]]:
         """Each result that was the best so far, with about how much was spent by then."""
@@ -162,6 +167,9 @@ class Tuning:
                 done = sum(self._work(each) for each in begun if each.number not in later)
                 found.append((self.spent * done / (whole or 1), trial))
         return found
+
+    def _bowl(self, noise: float | None) -> Bowl:
+        return Bowl(self.trials, self.ranked[0], self.sign, self.fixed, noise)
 
     def _work(self, trial: TrialSnapshot) -> float:
         if self.unit == "seconds":

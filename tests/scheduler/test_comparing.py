@@ -1,5 +1,6 @@
 """Whole sweeps with `compare`, in memory."""
 
+import math
 import random
 from collections import Counter
 
@@ -315,3 +316,27 @@ def test_equal_values_do_not_differ_because_one_search_was_luckier(sweeps):
     assert muon["interval"][1] < adam["interval"][0]
     assert muon["verdict"] == "unclear" and not adam["undertuned"]
     assert muon["gain"]["interval"][0] < 0
+
+
+def test_the_finalist_is_the_best_setting_and_not_the_luckiest_run(sweeps):
+    xs = [round(1.1 + step / 50, 2) for step in range(21)]
+    luck = {x: 0.05 * (-1) ** place for place, x in enumerate(xs)} | {1.38: -0.14}
+
+    def objective(trial):
+        x = trial.params["x"]
+        return 10 * (x - 1.3) ** 2 + luck[x]
+
+    sweeps.run(objective, **settings(n_trials=42, enqueue=[{"x": x} for x in xs]))
+    assert min(xs, key=lambda x: 10 * (x - 1.3) ** 2 + luck[x]) == 1.38
+    assert all(abs(each["params"]["x"] - 1.3) < 0.03 for each in compared(sweeps).values())
+
+
+@pytest.mark.parametrize("steep_side", [1, -1])
+def test_without_noise_the_finalist_of_a_lopsided_loss_is_its_best_run(sweeps, steep_side):
+    def objective(trial):
+        miss = steep_side * (trial.params["x"] - 1.5)
+        return math.log1p((30 if miss > 0 else 3) * miss**2)
+
+    listed = [{"x": round(1.1 + step / 10, 1)} for step in range(9)]
+    sweeps.run(objective, **settings(n_trials=18, enqueue=listed))
+    assert [each["params"]["x"] for each in compared(sweeps).values()] == [1.5, 1.5]
