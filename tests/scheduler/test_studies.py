@@ -8,7 +8,7 @@ import optuna
 import pytest
 from optuna.trial import TrialState
 
-from sweeper import load_study
+from sweeper import ConfigError, load_study
 from sweeper.access.reading import find_folder
 from sweeper.coordinator import control
 from sweeper.study.steering import SteeringCommand
@@ -159,7 +159,10 @@ def test_steering_a_finished_study_with_no_name_says_how_its_script_finds_it(swe
     settings = {"name": None, "space": {"x": [1, 2, 3]}}
     sweeps.sweeper(objective, **settings, n_trials=1).run()
     command = SteeringCommand(kind="add", assignments=("x=3",))
-    said = control.send(find_folder(Path("sweeps/objective")), command)
-    assert "dir='sweeps/objective'" in said[-1]
-    study = sweeps.sweeper(objective, **settings, n_trials=1, dir="sweeps/objective").run()
+    with pytest.raises(ConfigError, match="dir='sweeps/objective'"):
+        control.send(find_folder(Path("sweeps/objective")), command)
+    named = sweeps.sweeper(objective, **settings, n_trials=1, dir="sweeps/objective")
+    named.run()
+    control.send(find_folder(Path("sweeps/objective")), command)
+    study = named.run()
     assert [trial.params["x"] for trial in study.trials][1:] == [3]

@@ -29,6 +29,11 @@ SCORE = """
 """
 
 
+@pytest.fixture(autouse=True)
+def python_is_sweepers_own(monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+
+
 @pytest.fixture
 def awkward(project, monkeypatch):
     """The project's own path needs quoting too."""
