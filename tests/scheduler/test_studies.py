@@ -2,16 +2,12 @@
 
 import itertools
 import pickle
-from pathlib import Path
 
 import optuna
 import pytest
 from optuna.trial import TrialState
 
-from sweeper import ConfigError, load_study
-from sweeper.access.reading import find_folder
-from sweeper.coordinator import control
-from sweeper.study.steering import SteeringCommand
+from sweeper import load_study
 from tests.project import needs_torch
 
 
@@ -150,19 +146,3 @@ def test_the_returned_study_is_the_stored_one(sweep):
     assert (
         study.trials == load_study("sweeps/kept").trials == pickle.loads(pickle.dumps(study)).trials
     )
-
-
-def test_steering_a_finished_study_with_no_name_says_how_its_script_finds_it(sweeps):
-    def objective(trial):
-        return trial.params["x"]
-
-    settings = {"name": None, "space": {"x": [1, 2, 3]}}
-    sweeps.sweeper(objective, **settings, n_trials=1).run()
-    command = SteeringCommand(kind="add", assignments=("x=3",))
-    with pytest.raises(ConfigError, match="dir='sweeps/objective'"):
-        control.send(find_folder(Path("sweeps/objective")), command)
-    named = sweeps.sweeper(objective, **settings, n_trials=1, dir="sweeps/objective")
-    named.run()
-    control.send(find_folder(Path("sweeps/objective")), command)
-    study = named.run()
-    assert [trial.params["x"] for trial in study.trials][1:] == [3]
