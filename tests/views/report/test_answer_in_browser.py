@@ -64,7 +64,7 @@ def test_before_a_verdict_the_value_is_a_single_runs_and_the_advice_is_the_summa
     sweeps, browser, capsys
 ):
     space = {"x": {"low": 1.0, "high": 2.0}}
-    sweeps.run(lambda trial: 1.0, space=space, n_trials=6)
+    sweeps.run(lambda trial: min(trial.params["x"], 1.0), space=space, n_trials=6)
     capsys.readouterr()
     print_summary(sweeps.study)
     with opened(browser, write_report(sweeps.study)) as page:
