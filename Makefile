@@ -21,7 +21,8 @@ test-slow: $(VENV)/.installed-all
 	.ci/loopback $(BIN)/pytest -q -m slow tests/cluster || test $$? = 77
 
 # The slow tests that fit into the time of CI: some for each library, server and cluster.
-KEY_TESTS = tests/coordinator/test_budget.py tests/ui tests/views/report tests/integrations/test_pausing.py \
+KEY_TESTS = tests/coordinator/test_budget.py tests/ui/test_page.py tests/views/report/test_in_browser.py \
+	tests/integrations/test_pausing.py \
 	tests/pausing/test_gallery.py::test_a_trial_that_freezing_would_disturb_is_not_kept_frozen \
 	tests/study/test_shared_database.py tests/test_package.py
 
