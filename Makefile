@@ -7,13 +7,13 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Four test processes keep two cores busy, as many tests wait for a clock or another process.
 
-.PHONY: demo test test-slow test-key lint benchmark
+.PHONY: demo test test-slow test-ci lint benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/sweep start configs/quickstart.yaml --fresh
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -q -n 4 -m "not slow"
+	$(BIN)/pytest -q -n 4 -m "not slow and not ci"
 
 test-slow: $(VENV)/.installed-all
 	$(BIN)/pytest -q -n 4 -m slow --ignore tests/cluster --ignore tests/slurm
@@ -26,7 +26,8 @@ KEY_TESTS = tests/coordinator/test_budget.py tests/ui/test_page.py tests/views/r
 	tests/pausing/test_gallery.py::test_a_trial_that_freezing_would_disturb_is_not_kept_frozen \
 	tests/study/test_shared_database.py tests/test_package.py
 
-test-key: $(VENV)/.installed-all
+test-ci: $(VENV)/.installed-all
+	$(BIN)/pytest -q -n 4 -m "ci and not slow"
 	$(BIN)/pytest -q -n 4 -m slow $(KEY_TESTS)
 	.ci/slurm $(BIN)/pytest -q -n 3 -m slow tests/slurm --ignore tests/slurm/test_sites.py || test $$? = 77
 	.ci/loopback $(BIN)/pytest -q -m slow tests/cluster/test_trials.py || test $$? = 77

@@ -85,6 +85,7 @@ def survives_kills(project, **settings):
     print(f"{KILLS} kills, {n_trials} trials, {reruns} reruns, {len(shown)} results shown")
 
 
+@pytest.mark.ci
 @pytest.mark.timeout(300 + 20 * KILLS)
 def test_kills_lose_nothing(project):
     survives_kills(project)
