@@ -16,6 +16,7 @@ import sweeper
 from sweeper.cli import app
 from sweeper.config import algorithms
 from sweeper.config.loading import load_config, parse_assignments
+from sweeper.config.setting_warnings import warnings_about
 from sweeper.config.settings import KEYS, Settings, Trait, keys_that
 from sweeper.study import manifest, record
 
@@ -118,7 +119,7 @@ def test_a_shown_config_is_read_with_no_mistake_or_warning(text, tmp_path):
     (tmp_path / "train.py").write_text("def objective(trial): ...")
     (tmp_path / "base.yaml").write_text("optimizer: {lr: 0.1}\nmodel: {layers: [{width: 8}]}")
     (tmp_path / "demo.yaml").write_text(text, encoding="utf-8")
-    assert load_config(Path("demo.yaml"), cwd=tmp_path).remarks == ()
+    assert warnings_about(load_config(Path("demo.yaml"), cwd=tmp_path)) == []
 
 
 @each(command_lines())
@@ -128,7 +129,7 @@ def test_a_shown_command_is_parsed_and_names_real_settings(text):
     given = command.make_context(name, arguments).params
     changes = parse_assignments(given.get("sets") or given.get("assignments") or ())
     assert {key.partition(".")[0] for key in changes} <= Settings.model_fields.keys()
-    if str(config := given.get("config")).startswith("configs/"):
+    if str(config := given.get("config") or given.get("path")).startswith("configs/"):
         load_config(Path(config), changes, cwd=REPOSITORY)
 
 

@@ -25,7 +25,8 @@ from sweeper.access.snapshot import (
     spending_key,
 )
 from sweeper.config.loading import load_config, read_values, settings_from
-from sweeper.config.settings import Settings, read_budget
+from sweeper.config.setting_readers import read_budget
+from sweeper.config.settings import Settings
 from sweeper.errors import ConfigError
 from sweeper.storage import internals
 from sweeper.storage.journal import Journal

@@ -21,7 +21,7 @@ from sweeper.analysis.comparison import (
 from sweeper.analysis.confirmation import Candidate, Standings
 from sweeper.analysis.results import group_failures, jsonable
 from sweeper.analysis.tuning import Edge, Tuning, tunings_of
-from sweeper.config.settings import BudgetSize
+from sweeper.config.setting_readers import BudgetSize
 from sweeper.formatting import counted, one_line, show_duration, show_value
 
 _FAIR_SHARE = 0.6

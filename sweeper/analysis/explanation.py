@@ -15,8 +15,8 @@ from sweeper.analysis.effects import FEWEST_TRIALS, Effect, Estimate, effects_of
 from sweeper.analysis.next_space import further, next_space, rounded, space_lines
 from sweeper.analysis.results import jsonable
 from sweeper.analysis.tried_space import TriedSpace
+from sweeper.config.grid import grid_size
 from sweeper.config.loading import parse_assignments
-from sweeper.config.space import grid_size
 from sweeper.errors import ConfigError
 from sweeper.formatting import counted, one_line, show_value
 from sweeper.search.points import count_choices

@@ -20,7 +20,8 @@ from optuna.trial import FrozenTrial
 
 from sweeper.access.snapshot import StudySnapshot
 from sweeper.config.readers import Invalid
-from sweeper.config.space import Dimension, read_dimension
+from sweeper.config.space import Dimension
+from sweeper.config.space_readers import read_dimension
 from sweeper.config.wandb_parameters import Weighted, read_any_dimension
 from sweeper.search.points import position_of
 from sweeper.study.record import Outcome

@@ -21,7 +21,8 @@ from sweeper.analysis.headroom import DRAWS, Bowl
 from sweeper.analysis.results import ranked_trials
 from sweeper.config.readers import Invalid
 from sweeper.config.script_values import seeds_among
-from sweeper.config.space import Cases, Choices, Dimension, Floats, Integers, Space, read_dimension
+from sweeper.config.space import Cases, Choices, Dimension, Floats, Integers, Space
+from sweeper.config.space_readers import read_dimension
 from sweeper.config.wandb_parameters import read_any_dimension
 from sweeper.formatting import one_line, show_value
 from sweeper.search.curves import Array

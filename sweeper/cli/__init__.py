@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -23,76 +23,64 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
-Study = Annotated[Path, typer.Argument(metavar="STUDY", help="A study folder, or its config.")]
-Sets = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting.")
-]
-Trials = Annotated[
-    str | None, typer.Option("--n-trials", metavar="N", help="The total, over all runs.")
-]
-Jobs = Annotated[str | None, typer.Option("--n-jobs", metavar="N", help="Trials at once, or auto.")]
-Fresh = Annotated[bool, typer.Option("--fresh", help="Move the old study aside and start anew.")]
-AllowChanges = Annotated[
-    bool, typer.Option("--allow-changes", help="Go on although results may not be comparable.")
-]
-RetryFailed = Annotated[
-    bool, typer.Option("--retry-failed", help="Run the failed trials' parameters again.")
-]
-Detach = Annotated[
-    bool, typer.Option("--detach", help="Return once it is under way, and leave it running.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+def _argument(metavar: str, help: str, default: Any = ...) -> Any:
+    return typer.Argument(default, metavar=metavar, help=help)
 
 
-@app.command()
-def start(
-    config: Config,
-    n_trials: Trials = None,
-    n_jobs: Jobs = None,
-    sets: Sets = None,
-    fresh: Fresh = False,
-    allow_changes: AllowChanges = False,
-    retry_failed: RetryFailed = False,
-    detach: Detach = False,
-) -> None:
-    """Run a study, or go on with it."""
-    views = _detached() if detach else ()
-    from sweeper.cli import run_commands
-
-    options = run_commands.Options(fresh, allow_changes, retry_failed, views=views)
-    run_commands.start(config, _assignments(sets, n_trials, n_jobs), options)
+def _option(usage: str, help: str, default: Any = None, **limits: Any) -> Any:
+    """`usage` is as the help shows it, such as `--top N`."""
+    name, metavar = usage.split()
+    return typer.Option(default, name, metavar=metavar, help=help, **limits)
 
 
-@app.command()
-def resume(
-    study: Study,
-    n_trials: Trials = None,
-    n_jobs: Jobs = None,
-    sets: Sets = None,
-    fresh: Fresh = False,
-    allow_changes: AllowChanges = False,
-    retry_failed: RetryFailed = False,
-    detach: Detach = False,
-) -> None:
-    """Go on with a study, from its folder alone."""
-    views = _detached() if detach else ()
-    from sweeper.cli import run_commands
+def _flag(names: str, help: str) -> Any:
+    return typer.Option(False, *names.split(), help=help)
 
-    options = run_commands.Options(fresh, allow_changes, retry_failed, views=views)
-    run_commands.resume(study, _assignments(sets, n_trials, n_jobs), options)
+
+_CONFIG = _argument("CONFIG", "A YAML file.")
+_STUDY = _argument("STUDY", "A study folder, or its config.")
+_SETS = _option("--set KEY=VALUE", "Override a setting.")
+_PARAMS = _option("--param NAME=VALUE", "Fix a parameter; the others are drawn.")
+_JSON = _flag("--json", "Print JSON.")
+
+
+def _add_running_command(name: str, argument: Any, help: str) -> None:
+    """`start` and `resume` take the same options."""
+
+    @app.command(name, help=help)
+    def run(
+        path: Path = argument,
+        n_trials: str | None = _option("--n-trials N", "The total, over all runs."),
+        n_jobs: str | None = _option("--n-jobs N", "Trials at once, or auto."),
+        sets: list[str] | None = _SETS,
+        fresh: bool = _flag("--fresh", "Move the old study aside and start anew."),
+        allow_changes: bool = _flag(
+            "--allow-changes", "Go on although results may not be comparable."
+        ),
+        retry_failed: bool = _flag("--retry-failed", "Run the failed trials' parameters again."),
+        detach: bool = _flag("--detach", "Return once it is under way, and leave it running."),
+    ) -> None:
+        views = _detached() if detach else ()
+        from sweeper.cli import run_commands
+
+        flags = {"n_trials": n_trials, "n_jobs": n_jobs}
+        flagged = [f"{key}={text}" for key, text in flags.items() if text is not None]
+        options = run_commands.Options(fresh, allow_changes, retry_failed, views=views)
+        command = run_commands.start if name == "start" else run_commands.resume
+        command(path, [*(sets or ()), *flagged], options)
+
+
+_add_running_command("start", _CONFIG, "Run a study, or go on with it.")
+_add_running_command("resume", _STUDY, "Go on with a study, from its folder alone.")
 
 
 @app.command()
 def confirm(
-    study: Study,
-    top: Annotated[
-        str | None, typer.Option("--top", metavar="N", help="How many finalists; at first 3.")
-    ] = None,
-    seeds: Annotated[
-        str | None, typer.Option("--seeds", metavar="N", help="How many seeds in all; at first 5.")
-    ] = None,
-    as_json: Json = False,
+    study: Path = _STUDY,
+    top: str | None = _option("--top N", "How many finalists; at first 3."),
+    seeds: str | None = _option("--seeds N", "How many seeds in all; at first 5."),
+    as_json: bool = _JSON,
 ) -> None:
     """Run the best trials again on fresh seeds, and name the winner."""
     from sweeper.cli import run_commands
@@ -101,7 +89,7 @@ def confirm(
 
 
 @app.command()
-def stop(study: Study) -> None:
+def stop(study: Path = _STUDY) -> None:
     """Let running trials finish, and start no more."""
     from sweeper.cli import inspect_commands
 
@@ -110,14 +98,9 @@ def stop(study: Study) -> None:
 
 @app.command()
 def add(
-    study: Study,
-    params: Annotated[
-        list[str] | None,
-        typer.Option("--param", metavar="NAME=VALUE", help="A parameter; the others are drawn."),
-    ] = None,
-    more: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", hidden=True)
-    ] = None,
+    study: Path = _STUDY,
+    params: list[str] | None = _PARAMS,
+    more: list[str] | None = typer.Argument(None, metavar="[NAME=VALUE]...", hidden=True),
 ) -> None:
     """Try these parameters next."""
     from sweeper.cli import inspect_commands
@@ -127,10 +110,7 @@ def add(
 
 @app.command()
 def cancel(
-    study: Study,
-    trial: Annotated[
-        str, typer.Argument(metavar="TRIAL", help="Its number, or a waiting trial's name.")
-    ],
+    study: Path = _STUDY, trial: str = _argument("TRIAL", "Its number, or a waiting trial's name.")
 ) -> None:
     """End one trial, or withdraw an added one that is waiting."""
     from sweeper.cli import inspect_commands
@@ -140,10 +120,8 @@ def cancel(
 
 @app.command("set")
 def set_(
-    study: Study,
-    assignments: Annotated[
-        list[str], typer.Argument(metavar="KEY=VALUE...", help="As in n_jobs=4 space.lr.high=0.1")
-    ],
+    study: Path = _STUDY,
+    assignments: list[str] = _argument("KEY=VALUE...", "As in n_jobs=4 space.lr.high=0.1"),
 ) -> None:
     """Change n_jobs, the budgets, the limits, or bounds and choices."""
     from sweeper.cli import inspect_commands
@@ -152,7 +130,7 @@ def set_(
 
 
 @app.command()
-def check(config: Config, sets: Sets = None, as_json: Json = False) -> None:
+def check(config: Path = _CONFIG, sets: list[str] | None = _SETS, as_json: bool = _JSON) -> None:
     """Validate a config and print its settings. Runs nothing."""
     from sweeper.cli import inspect_commands
 
@@ -161,18 +139,12 @@ def check(config: Config, sets: Sets = None, as_json: Json = False) -> None:
 
 @app.command("try")
 def try_(
-    study: Study,
-    trial: Annotated[
-        str | None, typer.Argument(metavar="[TRIAL]", help="A number or best; else a random draw.")
-    ] = None,
-    params: Annotated[
-        list[str] | None, typer.Option("--param", metavar="NAME=VALUE", help="Fix a parameter.")
-    ] = None,
-    sets: Sets = None,
-    out: Annotated[
-        Path | None, typer.Option("--out", metavar="DIR", help="Keep the trial's files here.")
-    ] = None,
-    pdb: Annotated[bool, typer.Option("--pdb", help="Open the debugger where it fails.")] = False,
+    study: Path = _STUDY,
+    trial: str | None = _argument("[TRIAL]", "A number or best; else a random draw.", None),
+    params: list[str] | None = _PARAMS,
+    sets: list[str] | None = _SETS,
+    out: Path | None = _option("--out DIR", "Keep the trial's files here."),
+    pdb: bool = _flag("--pdb", "Open the debugger where it fails."),
 ) -> None:
     """Run one trial in the foreground, and estimate the sweep's cost. Stores nothing."""
     from sweeper.cli import run_commands
@@ -182,9 +154,9 @@ def try_(
 
 @app.command()
 def status(
-    study: Study,
-    as_json: Json = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Go on until the sweep ends.")] = False,
+    study: Path = _STUDY,
+    as_json: bool = _JSON,
+    watch: bool = _flag("--watch", "Go on until the sweep ends."),
 ) -> None:
     """Show a running or ended study."""
     from sweeper.cli import inspect_commands
@@ -194,11 +166,9 @@ def status(
 
 @app.command()
 def top(
-    studies: Annotated[
-        list[Path], typer.Argument(metavar="STUDY...", help="Study folders, or their configs.")
-    ],
-    count: Annotated[int, typer.Option("-n", metavar="N", min=1, help="Trials a study.")] = 10,
-    as_json: Json = False,
+    studies: list[Path] = _argument("STUDY...", "Study folders, or their configs."),
+    count: int = _option("-n N", "Trials a study.", 10, min=1),
+    as_json: bool = _JSON,
 ) -> None:
     """Show the best trials of one study, or of several side by side."""
     from sweeper.cli import inspect_commands
@@ -208,10 +178,8 @@ def top(
 
 @app.command("list")
 def list_(
-    folder: Annotated[
-        Path | None, typer.Argument(metavar="[FOLDER]", help="Where to look; else sweeps.")
-    ] = None,
-    as_json: Json = False,
+    folder: Path | None = _argument("[FOLDER]", "Where to look; else sweeps.", None),
+    as_json: bool = _JSON,
 ) -> None:
     """List the studies in a folder."""
     from sweeper.cli import inspect_commands
@@ -221,9 +189,9 @@ def list_(
 
 @app.command()
 def logs(
-    study: Study,
-    trial: Annotated[str, typer.Argument(metavar="TRIAL", help="A number, or best.")],
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until it ends.")] = False,
+    study: Path = _STUDY,
+    trial: str = _argument("TRIAL", "A number, or best."),
+    follow: bool = _flag("--follow -f", "Go on until it ends."),
 ) -> None:
     """Print a trial's output."""
     from sweeper.cli import inspect_commands
@@ -233,24 +201,21 @@ def logs(
 
 @app.command()
 def show(
-    study: Study,
-    trial: Annotated[str, typer.Argument(metavar="[TRIAL]", help="A number, or best.")] = "best",
-    as_json: Json = False,
+    study: Path = _STUDY,
+    trial: str = _argument("[TRIAL]", "A number, or best.", "best"),
+    as_json: bool = _JSON,
 ) -> None:
     """Print what repeats a trial without Sweeper."""
-    from sweeper.cli import show_command
+    from sweeper.cli import inspect_commands
 
-    show_command.show(study, trial, as_json=as_json)
+    inspect_commands.show(study, trial, as_json=as_json)
 
 
 @app.command()
 def explain(
-    study: Study,
-    at: Annotated[
-        str | None,
-        typer.Option("--at", metavar="NAME=VALUE", help="Predict for another value of `compare`."),
-    ] = None,
-    as_json: Json = False,
+    study: Path = _STUDY,
+    at: str | None = _option("--at NAME=VALUE", "Predict for another value of `compare`."),
+    as_json: bool = _JSON,
 ) -> None:
     """Say what matters, which ranges are good, and whether more budget is worth it."""
     from sweeper.cli import inspect_commands
@@ -259,7 +224,7 @@ def explain(
 
 
 @app.command()
-def report(study: Study) -> None:
+def report(study: Path = _STUDY) -> None:
     """Write the study's report.html."""
     from sweeper.cli import inspect_commands
 
@@ -268,13 +233,9 @@ def report(study: Study) -> None:
 
 @app.command()
 def ui(
-    folder: Annotated[
-        Path, typer.Argument(metavar="[FOLDER]", help="A folder of studies, or one study.")
-    ] = Path("sweeps"),
-    port: Annotated[
-        int | None, typer.Option("--port", metavar="N", min=0, max=65535, help="0 for any.")
-    ] = None,
-    no_browser: Annotated[bool, typer.Option("--no-browser", help="Open no browser.")] = False,
+    folder: Path = _argument("[FOLDER]", "A folder of studies, or one study.", Path("sweeps")),
+    port: int | None = _option("--port N", "0 for any.", min=0, max=65535),
+    no_browser: bool = _flag("--no-browser", "Open no browser."),
 ) -> None:
     """Serve a live page for watching and steering studies."""
     from sweeper.ui.server import serve
@@ -283,7 +244,7 @@ def ui(
 
 
 @app.command("doctor")
-def doctor_(as_json: Json = False) -> None:
+def doctor_(as_json: bool = _JSON) -> None:
     """Try Sweeper's promises on this machine and its GPUs."""
     from sweeper.cli import doctor
 
@@ -294,11 +255,6 @@ def _detached() -> "tuple[View]":
     from sweeper.cli.detach import detach
 
     return (detach(),)
-
-
-def _assignments(sets: list[str] | None, n_trials: str | None, n_jobs: str | None) -> list[str]:
-    flags = {"n_trials": n_trials, "n_jobs": n_jobs}
-    return [*(sets or ()), *(f"{key}={text}" for key, text in flags.items() if text is not None)]
 
 
 def main() -> None:

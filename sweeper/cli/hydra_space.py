@@ -6,7 +6,6 @@ option of each swept group. What differs between the options gets a condition on
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -27,6 +26,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from sweeper.config.space import Space, draw_params, real_values, requirements
+from sweeper.config.space_readers import range_up_to
 from sweeper.errors import ConfigError
 from sweeper_workers.command.hydra_refusal import explain_refusal
 from sweeper_workers.command.placeholders import hydra_value
@@ -162,8 +162,8 @@ class HydraSpace:
             )
         log = {"log": True} if tags else {}
         if isinstance(sweep, IntervalSweep):
-            is_whole = isinstance(sweep.start, int) and isinstance(sweep.end, int)
-            return {"low": sweep.start, "high": sweep.end, "type": _type_name(is_whole), **log}
+            kind = "int" if isinstance(sweep.start, int) and isinstance(sweep.end, int) else "float"
+            return {"low": sweep.start, "high": sweep.end, "type": kind, **log}
         if isinstance(sweep, RangeSweep):
             return self._range(sweep, text) | log
         if isinstance(sweep, ChoiceSweep):
@@ -173,22 +173,20 @@ class HydraSpace:
         return [self._parse("choice", each).value() for each in override.sweep_string_iterator()]
 
     def _range(self, sweep: RangeSweep, text: str) -> dict[str, Any]:
-        """Without its stop, as Hydra's grammar defines it. Decimals keep 3 * 0.1 at 0.3."""
-        numbers = (sweep.start, sweep.stop, sweep.step)
+        """Without its stop, as Hydra's grammar defines it."""
+        numbers: tuple[Any, Any, Any] = (sweep.start, sweep.stop, sweep.step)
         start, stop, step = (Decimal(str(number)) for number in numbers)
         steps = (stop - start) / step if step else Decimal(0)
         if not steps.is_finite() or steps <= 0:
             raise ConfigError(f"{text}: the range is empty or endless; check its bounds and step")
-        is_whole = all(isinstance(number, int) for number in numbers)
-        kind = int if is_whole else float
-        last = start + (math.ceil(steps) - 1) * step
-        if steps == math.ceil(steps) and not sweep.shuffle:
+        dimension = range_up_to(*numbers, whole=all(isinstance(each, int) for each in numbers))
+        if steps == int(steps) and not sweep.shuffle:
+            last = dimension["high" if step > 0 else "low"]
             self.range_warnings.add(
-                f"{text} ends at {kind(last)}, as ranges do in Hydra, but Hydra's Optuna plugin"
+                f"{text} ends at {last}, as ranges do in Hydra, but Hydra's Optuna plugin"
                 f" also draws {sweep.stop}; {{low: ..., high: ..., step: ...}} has both its ends"
             )
-        low, high = sorted((kind(start), kind(last)))
-        return {"low": low, "high": high, "step": abs(kind(step)), "type": _type_name(is_whole)}
+        return dimension
 
 
 def _declared(keys: Mapping[str, Any]) -> dict[str, Any]:
@@ -322,10 +320,6 @@ def text_of(override: Override) -> str:
 
 def _bare(name: str) -> str:
     return name.lstrip("+~")
-
-
-def _type_name(is_whole: bool) -> str:
-    return "int" if is_whole else "float"
 
 
 def key_error(key: str, message: str) -> ConfigError:

@@ -15,6 +15,7 @@ from sweeper.analysis import explanation
 from sweeper.analysis.answer import pick_trial
 from sweeper.analysis.results import jsonable
 from sweeper.config.loading import load_config, parse_assignments
+from sweeper.config.setting_warnings import warnings_about
 from sweeper.coordinator import control
 from sweeper.errors import ConfigError, StorageError
 from sweeper.formatting import one_line, printable
@@ -23,6 +24,7 @@ from sweeper.study.record import Outcome
 from sweeper.study.steering import SteeringCommand
 from sweeper.views import overview
 from sweeper.views.explanation import print_explanation
+from sweeper.views.repeat import describe_repeat
 from sweeper.views.report import write_report
 from sweeper.views.status import print_status, status_json, watch_study
 
@@ -31,7 +33,7 @@ _FOLLOW_INTERVAL = 0.2
 
 def check(config: Path, assignments: Sequence[str], *, as_json: bool) -> None:
     settings = load_config(config, parse_assignments(assignments))
-    warnings = [*settings.warnings()]
+    warnings = warnings_about(settings)
     if settings.warm_start:
         from sweeper.search.warm_start import warm_start_of  # It imports scipy, which is slow.
 
@@ -105,6 +107,15 @@ def explain(study: Path, at: str | None, *, as_json: bool) -> None:
     snapshot = read_study(study)
     predicted = [] if at is None else explanation.prediction_of(snapshot, at).sentences()
     print_explanation(snapshot, explanation.explanation_of(snapshot), predicted)
+
+
+def show(path: Path, which: str, *, as_json: bool) -> None:
+    study = read_study(path)
+    repeat = describe_repeat(study, pick_trial(study, which))
+    print(json.dumps(repeat, indent=2) if as_json else repeat["script"], flush=True)
+    if not sys.stdout.isatty():  # A terminal has just shown them, as comments.
+        for warning in repeat["warnings"]:
+            print(f"warning: {warning}", file=sys.stderr)
 
 
 def report(study: Path) -> None:

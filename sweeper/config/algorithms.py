@@ -16,28 +16,15 @@ from optuna.samplers import BaseSampler
 from optuna.study import Study, StudyDirection
 from optuna.trial import FrozenTrial
 
-from sweeper.config.readers import (
-    MAX_WHOLE,
-    Invalid,
-    Mistakes,
-    Reader,
-    boolean,
-    either,
-    expected,
-    fields,
-    named,
-    number,
-    real,
-    whole,
-    word,
-)
+from sweeper.config import readers
+from sweeper.config.readers import MAX_WHOLE, Invalid, Reader, boolean, either, real, whole, word
 
 WANDB_HYPERBAND = "wandb-hyperband"
 
 
 def _eta(value: object) -> float:
-    if (eta := number(value)) < 1.001:
-        raise expected("a number above 1, such as 2 or 3", value)
+    if (eta := readers.number(value)) < 1.001:
+        raise readers.expected("a number above 1, such as 2 or 3", value)
     return eta
 
 
@@ -280,17 +267,14 @@ def read_pruner(value: object) -> Choice | BasePruner:
 
 
 def _read_choice(value: object, known: Mapping[str, _Algorithm[Any]]) -> Choice:
-    options = dict(named(value))
+    options = dict(readers.named(value))
     public = [name for name in known if name != WANDB_HYPERBAND]
     if (name := options.pop("name", None)) is None:
         raise Invalid(f"`name` is missing; add one of {', '.join(public)}")
     if not (isinstance(name, str) and name in known):
         aliases = {alias: target for alias, target in _ALIASES.items() if target in known}
         name = word(*public, aliases=aliases)(name)
-    mistakes = Mistakes()
-    options = fields(options, known[name].options, mistakes, hints=_HINTS)
-    mistakes.raise_if_any()
-    return Choice(name, options)
+    return Choice(name, readers.fields(options, known[name].options, hints=_HINTS))
 
 
 def _try_out(build: Callable[[], object]) -> None:

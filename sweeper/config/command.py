@@ -10,8 +10,8 @@ from pathlib import PurePath
 from typing import Any
 
 from sweeper.config import readers
-from sweeper.config.readers import Invalid, Mistakes, shown
-from sweeper_workers.command.placeholders import hydra_misreads, names_used
+from sweeper.config.readers import Invalid, Mistake
+from sweeper_workers.command.placeholders import names_used
 from sweeper_workers.protocol.job import Metric
 
 TRIAL_PLACEHOLDERS = ("trial_dir", "trial_number", "seed")
@@ -20,8 +20,6 @@ BATCH_PLACEHOLDERS = ("micro_batch", "grad_accum")
 _OPERATOR = re.compile(r"\|[|&]?|&&?|;|<|[12&]?>>?(&[12]|/\S+)?")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _CONTINUATION = re.compile(r"(?<=\s)\\\s")
-_HYDRA_OVERRIDE = re.compile(r"\+{0,2}[A-Za-z_][\w./@-]*=\{([^{}]+)\}")
-_HYDRA_MACROS = ("${args_no_hyphens}", "${args_append_hydra}", "${args_override_hydra}")
 _PORT = re.compile(r"--master[-_]port(=\d+)?$")
 _PROCESSES = re.compile(r"--nproc(?:[-_]per[-_]node)?[= ]([1-9]\d{0,5})")
 
@@ -81,18 +79,14 @@ METRIC_KEYS: dict[str, readers.Reader[Any]] = {
 def read_metric(value: object) -> Metric:
     if isinstance(value, Metric):
         return value
-    mistakes = Mistakes()
     hints = {"goal": "set `direction` at the top level", "regex": "use `pattern`"}
-    given = readers.fields(
-        readers.named(value), METRIC_KEYS, mistakes, required=("name",), hints=hints
-    )
-    mistakes.raise_if_any()
+    given = readers.fields(readers.named(value), METRIC_KEYS, required=("name",), hints=hints)
     is_mean = given.get("reduce") == "mean"
     if "window" in given and not is_mean:
-        mistakes.add(("window",), "goes only with `reduce: mean`; add that")
+        raise Invalid(Mistake(("window",), "goes only with `reduce: mean`; add that"))
     if "file" in given and is_mean:
-        mistakes.add(("reduce",), "`file` holds one value, which has no mean; remove one of them")
-    mistakes.raise_if_any()
+        message = "`file` holds one value, which has no mean; remove one of them"
+        raise Invalid(Mistake(("reduce",), message))
     return Metric(**given)
 
 
@@ -105,22 +99,6 @@ def read_micro_batch_of(value: object) -> str | int:
 def placeholders_of(arguments: Sequence[str], parameters: Iterable[str] = ()) -> set[str]:
     """The names that the arguments ask for. A flag counts as the name that it stands for."""
     return names_used(arguments, [*parameters, *TRIAL_PLACEHOLDERS, *BATCH_PLACEHOLDERS])
-
-
-def hydra_warnings(arguments: Sequence[str], choices: Mapping[str, Sequence[Any]]) -> list[str]:
-    """For arguments that look like Hydra's overrides, the choices that Hydra would misread."""
-    found = []
-    for argument in arguments:
-        match = _HYDRA_OVERRIDE.fullmatch(argument)
-        names = choices if argument in _HYDRA_MACROS else [match[1]] if match else []
-        for name in names:
-            if misread := list(filter(hydra_misreads, choices.get(name, ()))):
-                value = "null" if misread[0] is None else shown(misread[0])
-                found.append(
-                    f"a Hydra application would misread the choice {value} of `{name}` as"
-                    f" {argument} writes it; if the script is one, use {{overrides}}"
-                )
-    return found
 
 
 def names_a_port(arguments: Sequence[str]) -> bool:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Collection, Iterator, Mapping
 from graphlib import CycleError
+from itertools import filterfalse, islice
 from typing import Any
 
 from optuna.samplers import BruteForceSampler, RandomSampler
 
 from sweeper.config.algorithms import innermost_sampler
+from sweeper.config.draft import Draft
 from sweeper.config.expressions import (
     Expression,
     TooLarge,
@@ -22,7 +23,7 @@ from sweeper.config.readers import Invalid, KeyPath, Mistakes, closest
 from sweeper.config.settings import Settings
 from sweeper.config.space import Space, draw_params, real_values, requirements
 
-OF_THE_TRIAL = {"trial_dir": "trial", "trial_number": 1, "seed": 1}
+_OF_THE_TRIAL = {"trial_dir": "trial", "trial_number": 1, "seed": 1}
 """The names that every expression may use, each with a value that stands in for a trial's."""
 DRAWS_FOR_REQUIRE = 10_000
 _DRAWS_FOR_DERIVED = 30
@@ -31,12 +32,11 @@ _ONLY_PARAMETERS = (
 )
 
 
-def check_expressions(
-    settings: Settings, space: Space, declared: Collection[str], mistakes: Mistakes
-) -> None:
-    """`declared` has every name under `space` and `derived`, even one that could not be read."""
+def check_expressions(draft: Draft) -> None:
+    settings, space, mistakes = draft.settings, draft.space, draft.mistakes
     before, derived = len(mistakes), settings.derived
-    known = [*map(spelling_of, declared), *OF_THE_TRIAL]
+    declared = [*draft.parameters, *draft.names_under("derived")]
+    known = [*map(spelling_of, declared), *_OF_THE_TRIAL]
     for path, expression in _by_path(settings):
         for name in sorted(expression.names - {*known}):
             mistakes.add(path, f"`{name}` is not known; {_fix_for(name, known)}")
@@ -47,12 +47,9 @@ def check_expressions(
     except CycleError as error:
         cycle = error.args[1][::-1]
         mistakes.add(("derived", cycle[0]), f"is a cycle ({' needs '.join(cycle)}); break it")
-    if len(mistakes) == before and {*declared} <= {*space, *derived}:
-        _check_require(settings, space, mistakes)
-        if len(mistakes) == before:
-            _check_derived(settings, space, mistakes)
-        if len(mistakes) == before:
-            _check_max_step(settings, space, mistakes)
+    for check in _check_require, _check_derived, _check_max_step:
+        if len(mistakes) == before and {*declared} <= {*space, *derived}:
+            check(settings, space, mistakes)
 
 
 def _by_path(settings: Settings) -> Iterator[tuple[KeyPath, Expression]]:
@@ -87,7 +84,7 @@ def _random_params(space: Space, needed: Collection[str]) -> Iterator[dict[str, 
 def _needs_a_trial(expression: Expression, derived: Mapping[str, Expression], space: Space) -> bool:
     needed = needed_by([expression], derived)
     used = (expression, *(e for name, e in derived.items() if spelling_of(name) in needed))
-    return bool(needed & OF_THE_TRIAL.keys() - {*space}) or any(each.reads_disk for each in used)
+    return bool(needed & _OF_THE_TRIAL.keys() - {*space}) or any(each.reads_disk for each in used)
 
 
 def _check_require(settings: Settings, space: Space, mistakes: Mistakes) -> None:
@@ -95,13 +92,13 @@ def _check_require(settings: Settings, space: Space, mistakes: Mistakes) -> None
     if not required.expressions:
         return
     if isinstance(innermost_sampler(settings.sampler), BruteForceSampler):
-        mistakes.add(("require",), "cannot go with a BruteForceSampler; use `sampler: grid`")
+        mistakes.add("require", "cannot go with a BruteForceSampler; use `sampler: grid`")
     for index, expression in enumerate(required.expressions):
         needed = needed_by([expression], derived)
         if _needs_a_trial(expression, derived, space):
             mistakes.add(("require", index), _ONLY_PARAMETERS)
             continue
-        sample = list(itertools.islice(_random_params(space, needed), _DRAWS_FOR_DERIVED))
+        sample = list(islice(_random_params(space, needed), _DRAWS_FOR_DERIVED))
         failures = [_failure_of(required.value_of, expression, params) for params in sample]
         if failure := _worth_refusing(failures):
             mistakes.add(("require", index), failure.mistakes[0].message)
@@ -114,7 +111,7 @@ def _check_require(settings: Settings, space: Space, mistakes: Mistakes) -> None
     if len(mistakes) > before:
         return
     draws = _random_params(space, needed_by(required.expressions, derived))
-    for params in itertools.islice(draws, DRAWS_FOR_REQUIRE):
+    for params in islice(draws, DRAWS_FOR_REQUIRE):
         if not (unmet := required.first_unmet(params)):
             return
     assert unmet
@@ -126,31 +123,33 @@ def _check_require(settings: Settings, space: Space, mistakes: Mistakes) -> None
 
 
 def _check_derived(settings: Settings, space: Space, mistakes: Mistakes) -> None:
-    derived, required = settings.derived, settings.requirements
-    draws = _random_params(space, needed_by([*derived.values(), *settings.require], derived))
-    allowed = itertools.filterfalse(required.first_unmet, itertools.islice(draws, 1000))
-    failures = [
-        _failure_of(derive, derived, OF_THE_TRIAL | params)
-        for params in itertools.islice(allowed, _DRAWS_FOR_DERIVED if derived else 0)
-    ]
-    if failure := _worth_refusing(failures):
-        mistakes += failure.mistakes
+    if derived := settings.derived:
+        sample = _allowed_params(settings, space, *derived.values())
+        failures = [_failure_of(derive, derived, _OF_THE_TRIAL | params) for params in sample]
+        if failure := _worth_refusing(failures):
+            mistakes += failure.mistakes
 
 
 def _check_max_step(settings: Settings, space: Space, mistakes: Mistakes) -> None:
     if not isinstance(expression := settings.max_step, Expression):
         return
     if _needs_a_trial(expression, settings.derived, space):
-        mistakes.add(("max_step",), _ONLY_PARAMETERS)
+        mistakes.add("max_step", _ONLY_PARAMETERS)
         return
-    draws = _random_params(space, needed_by([expression, *settings.require], settings.derived))
-    allowed = itertools.filterfalse(
-        settings.requirements.first_unmet, itertools.islice(draws, 1000)
-    )
-    for params in itertools.islice(allowed, _DRAWS_FOR_DERIVED):
-        if failure := _failure_of(Settings.checked_max_step_for, settings, params):
-            mistakes.add(("max_step",), failure.mistakes[0].message)
-            return
+    try:
+        for params in _allowed_params(settings, space, expression):
+            settings.checked_max_step_for(params)
+    except Invalid as invalid:
+        mistakes.add("max_step", invalid.mistakes[0].message)
+
+
+def _allowed_params(
+    settings: Settings, space: Space, *expressions: Expression
+) -> Iterator[dict[str, Any]]:
+    """A few draws for these expressions that meet `require`."""
+    draws = _random_params(space, needed_by([*expressions, *settings.require], settings.derived))
+    allowed = filterfalse(settings.requirements.first_unmet, islice(draws, 1000))
+    return islice(allowed, _DRAWS_FOR_DERIVED)
 
 
 def _failure_of(function: Any, what: object, params: Mapping[str, Any]) -> Invalid | None:

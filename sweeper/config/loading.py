@@ -22,7 +22,8 @@ from sweeper.config.readers import (
 from sweeper.config.rules import resolve
 from sweeper.config.secrets import hide_password
 from sweeper.config.settings import Settings, Trait, keys_that
-from sweeper.config.space import RANGE_KEYS, Dimension
+from sweeper.config.space import Dimension
+from sweeper.config.space_readers import RANGE_KEYS
 from sweeper.errors import ConfigError
 
 _DEFAULT_NAMES: dict[KeyPath, str] = {("sampler",): "tpe", ("pruner",): "median"}

@@ -41,8 +41,8 @@ class Invalid(Exception):
 class Mistakes(list[Mistake]):
     """Gathers mistakes, so that reading can go on after the first."""
 
-    def add(self, path: KeyPath, message: str) -> None:
-        self.append(Mistake(path, message))
+    def add(self, path: KeyPath | str, message: str) -> None:
+        self.append(Mistake((path,) if isinstance(path, str) else path, message))
 
     @contextmanager
     def under(self, *path: str | int) -> Iterator[None]:
@@ -285,22 +285,27 @@ def mapping(reader: Reader[T]) -> Reader[dict[str, T]]:
 def fields(
     value: Mapping[Any, Any],
     readers: Mapping[str, Reader[Any]],
-    mistakes: Mistakes,
+    mistakes: Mistakes | None = None,
     *,
     required: tuple[str, ...] = (),
     hints: Mapping[str, str] = {},
 ) -> dict[str, Any]:
-    """The known keys that could be read. A null counts as left out."""
-    result = {}
+    """Known keys, each with its own reader. A null counts as left out.
+
+    With `mistakes`, it adds to them in place of raising, and returns the keys that could be read.
+    """
+    found, result = Mistakes() if mistakes is None else mistakes, {}
     for key, entry in value.items():
-        with mistakes.under(str(key)):
+        with found.under(str(key)):
             if key not in readers:
                 raise Invalid(f"unknown key; {hints.get(key) or suggestion(str(key), readers)}")
             if entry is not None:
                 result[key] = readers[key](entry)
     for key in required:
         if value.get(key) is None:
-            mistakes.add((), f"`{key}` is missing; add it")
+            found.add((), f"`{key}` is missing; add it")
+    if mistakes is None:
+        found.raise_if_any()
     return result
 
 

@@ -1,39 +1,31 @@
 """Every setting of a sweep: its name, its type, its default, and how a user's value is read.
 
 A setting is declared once, as a field of `Settings`. That makes it a key of a config, a key of
-`--set` and a keyword of `Sweeper`. Checks that span several settings are in rules.py.
+`--set` and a keyword of `Sweeper`. Checks that span several settings are in rules.py, and
+warnings in setting_warnings.py.
 """
 
 from __future__ import annotations
 
-import hashlib
-import inspect
 import math
-import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from decimal import Decimal
+from dataclasses import replace
 from enum import Flag, auto
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler, GridSampler
 from optuna.storages import BaseStorage
-from optuna.study import StudyDirection
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
+from pydantic import ConfigDict, Field
 
 from sweeper.config import readers
-from sweeper.config.algorithms import Choice, random_start, read_pruner, read_sampler
-from sweeper.config.command import (
-    hydra_warnings,
-    placeholders_of,
-    read_command,
-    read_metric,
-    read_micro_batch_of,
-)
+from sweeper.config import setting_readers as own
+from sweeper.config.algorithms import Choice, read_pruner, read_sampler
+from sweeper.config.command import placeholders_of, read_command, read_metric, read_micro_batch_of
 from sweeper.config.expressions import (
     Absent,
     Expression,
@@ -43,41 +35,36 @@ from sweeper.config.expressions import (
     read_expression,
     spelling_of,
 )
-from sweeper.config.names import Direction as Direction
-from sweeper.config.names import is_seed
+from sweeper.config.names import Direction, is_seed
+from sweeper.config.plain import plain
 from sweeper.config.readers import (
-    MAX_DEPTH,
     Invalid,
     Mistakes,
-    closest,
+    boolean,
+    data,
     either,
-    expected,
-    is_word,
     label,
     mapping,
-    printable,
     several,
     shown,
     whole,
     word,
 )
-from sweeper.config.secrets import HIDDEN, hide_password
+from sweeper.config.secrets import HIDDEN
+from sweeper.config.setting_readers import BudgetSize, Confirm, Tracker
 from sweeper.config.space import (
     Choices,
     Dimension,
     draw_params,
     middle_of,
-    optional_names,
-    read_choices,
     read_params,
     real_values,
 )
+from sweeper.config.space_readers import read_choices
 from sweeper.config.wandb_parameters import Weighted, read_any_dimension
 from sweeper.frozen import Frozen
-from sweeper_workers.command.config_file import FORMATS
 from sweeper_workers.protocol.job import (
     HYDRA_APPLICATION,
-    MASKS,
     Command,
     Limits,
     Metric,
@@ -85,305 +72,13 @@ from sweeper_workers.protocol.job import (
     Wandb,
 )
 
+Auto = Literal["auto"]
+Directions = tuple[Direction, ...]
+Params = dict[str, Any]
 StartMethod = Literal["auto", "fork", "spawn"]
 Selection = Literal["auto", "none"] | tuple[str, ...]
 
-_MOST_SEEDS = 1000
-_MOST_PROCESSES = 1024
-
-
-class Tracker(BaseModel):
-    """An entry of `track`: where metrics are sent besides the study's folder."""
-
-    model_config = ConfigDict(frozen=True)
-
-    name: Literal["tensorboard", "mlflow", "wandb"]
-    uri: str | None = Field(default=None, repr=False)
-    experiment: str | None = None
-    project: str | None = None
-    entity: str | None = None
-
-
-class Confirm(NamedTuple):
-    """How many finalists are run again, and on how many fresh seeds."""
-
-    top: int = 3
-    seeds: int = 5
-
-
-@dataclass(frozen=True)
-class BudgetSize:
-    """How much a study may spend over all of its runs: full trainings' worth of steps, or time."""
-
-    unit: Literal["trainings", "seconds"]
-    total: float
-
-    def to_plain(self) -> str:
-        amount = f"{Decimal(repr(self.total)).normalize():f}"
-        return amount + ("x" if self.unit == "trainings" else "s")
-
-
-def _read(reader: Any, *, with_folders: bool = False) -> BeforeValidator:
-    """A validator that takes a value as the user wrote it. `Settings(...)` itself skips it.
-
-    With `with_folders`, the reader also gets the folders in which to look for a file.
-    """
-
-    def validate(value: object, info: ValidationInfo) -> Any:
-        if (folders := info.context) is None:
-            return value
-        try:
-            return reader(value, folders) if with_folders else reader(value)
-        except Invalid as invalid:
-            raise ValueError(*invalid.mistakes) from None
-
-    return BeforeValidator(validate)
-
-
-def _objective(value: object, folders: Sequence[Path]) -> str:
-    """The objective, with the path of its file made absolute. Nothing is imported."""
-    text = label(value) if isinstance(value, str | os.PathLike) else ""
-    source, _, attribute = (part.strip() for part in text.rpartition(":"))
-    if text.endswith(".py"):
-        raise Invalid(f"names no function; write `{text}:objective`, or use `command` for a script")
-    if not _is_dotted(attribute) or not (_is_file(source) or _is_dotted(source)):
-        raise expected("`train.py:function` or `package.module:function`", value)
-    if not _is_file(source):
-        return f"{source}:{attribute}"
-    return f"{_find_file(source, folders)}:{attribute}"
-
-
-def _base_config(value: object, folders: Sequence[Path]) -> str:
-    if Path(file := label(value)).suffix.lower() not in FORMATS:
-        raise expected(f"a file that ends in one of {', '.join(FORMATS)}", value)
-    return _find_file(file, folders)
-
-
-def _find_file(source: str, folders: Sequence[Path]) -> str:
-    """The absolute path of the file, in the first of the folders that has it."""
-    for folder in folders:
-        if os.path.isfile(file := os.path.abspath(folder / os.path.expanduser(source))):
-            return file
-    places = " or ".join(dict.fromkeys(map(os.path.abspath, folders)))
-    where = "" if os.path.isabs(source) else f" in {places}"
-    raise Invalid(f"there is no file `{source}`{where}; check the path")
-
-
-def _reference_to(objective: str) -> Reference:
-    source, _, attribute = objective.rpartition(":")
-    if _is_file(source):
-        return Reference(module=Path(source).stem, attribute=attribute, file=source)
-    return Reference(module=source, attribute=attribute)
-
-
-def _is_file(source: str) -> bool:
-    return source.endswith(".py")
-
-
-def _is_dotted(name: str) -> bool:
-    return all(part.isidentifier() for part in name.split("."))
-
-
-def _name(value: object) -> str:
-    name = label(value)
-    # Zero-width joiners are part of Persian words and of emoji.
-    visible = re.sub("[\u200c\u200d]", "", name)
-    if visible in ("", ".", "..") or "/" in name or "\\" in name or not visible.isprintable():
-        raise Invalid(
-            f"must be the name of one folder, with no slash or control character (got"
-            f" {shown(name)}); to put the study elsewhere, set `dir`"
-        )
-    if len(name.encode()) > 200:
-        raise Invalid("is too long for a folder's name; keep it within 200 bytes")
-    return name
-
-
-def _storage(value: object) -> str | BaseStorage:
-    if isinstance(value, BaseStorage):
-        return value
-    if isinstance(value, str) and re.match(r"[\w+]+://", value.strip()):
-        return label(value)
-    # The value is not repeated, as it may hold a password.
-    raise Invalid("must be a URL, such as sqlite:///study.db or postgresql://user@host/database")
-
-
-def _directions(value: object) -> tuple[str, ...]:
-    aliases = {"min": "minimize", "minimise": "minimize", "max": "maximize", "maximise": "maximize"}
-    direction = word("minimize", "maximize", aliases=aliases)
-    read = several(lambda each: direction(each.name if isinstance(each, StudyDirection) else each))
-    if not (directions := read(value)):
-        raise expected("minimize, maximize or a list of them", value)
-    return directions
-
-
-def _time_limit(value: object) -> float:
-    if not (seconds := readers.duration(value)):
-        raise Invalid("must be above 0; leave it out for no limit")
-    return seconds
-
-
-def read_budget(value: object) -> BudgetSize:
-    if isinstance(value, BudgetSize):
-        return value
-    written = value.strip().lower() if isinstance(value, str) else ""
-    count = total = seconds = None
-    with suppress(Invalid):
-        count = readers.number(value)
-    with suppress(Invalid):
-        total = readers.number(written[:-1]) if written.endswith(("x", "×")) else None
-    with suppress(Invalid):
-        seconds = readers.duration(value)
-    if count is not None and count > 0:
-        raise Invalid(f"needs a unit; write {count}x for full trainings, or {count}h for hours")
-    if total is not None and total < 1:
-        raise Invalid(f"{total}x is too small for one training; give at least 1x")
-    if total is not None:
-        return BudgetSize("trainings", float(total))
-    if not seconds:
-        raise expected("a number of full trainings, such as 10x, or a time, such as 8h", value)
-    return BudgetSize("seconds", seconds)
-
-
-def _max_step(value: object) -> int | Expression:
-    if isinstance(value, str | Expression):
-        try:
-            float(value if isinstance(value, str) else value.text)
-        except ValueError:
-            return read_expression(value)
-    return whole(1)(value)
-
-
-def _path(value: object) -> str:
-    """A relative path stays so, and starts at the folder that the study was first started from."""
-    return os.path.expanduser(label(value))
-
-
-def _memory(value: object) -> int:
-    if (size := readers.size(value)) < 10**6:
-        raise Invalid(f"no trial fits in {size} bytes; add a unit, as in 500MB or 8GiB")
-    return size
-
-
-def _n_jobs(value: object) -> int | str:
-    return (
-        "auto" if str(value).strip() == "-1" else either("auto", whole(1, _MOST_PROCESSES))(value)
-    )
-
-
-def _env(value: object) -> dict[str, str]:
-    def setting(value: object) -> str:
-        return str(value) if isinstance(value, bool) else readers.text(value)
-
-    env = mapping(setting)(value)
-    if name := next((name for name in env if "=" in name or "\0" in name), None):
-        raise Invalid(f"`{name.partition('=')[0]}` is not a variable's name; write `NAME: value`")
-    return env
-
-
-def _module(value: object) -> str:
-    name = label(value)
-    if _is_file(name) or not _is_dotted(name):
-        raise expected("the name of a module, as `import` takes it", value)
-    return name
-
-
-def _gpus(value: object) -> tuple[str, ...] | str:
-    ids = several(_gpu)(value.split(",") if isinstance(value, str) else value)
-    if len(set(ids)) < len(ids):
-        raise Invalid("names a GPU twice; to share one, set `gpus_per_trial: 0.5`")
-    if isinstance(value, int):
-        raise Invalid(f"{value} could be a count or an id; list the ids, as in [0] or [0, 1]")
-    return ids or "none"
-
-
-def _gpu(value: object) -> str:
-    if not re.fullmatch(r"[0-9]+|(GPU|MIG)-[\w/-]+", name := label(value)):
-        raise expected("a GPU's index or UUID, as in CUDA_VISIBLE_DEVICES", value)
-    return name
-
-
-def _gpus_per_trial(value: object) -> float:
-    share = float(readers.number(value))
-    if share == 0:
-        raise Invalid("must be above 0; to use no GPU, set `gpus: none`")
-    if share < 0 or (share > 1 and not share.is_integer()):
-        raise expected("a whole number, or a fraction below 1", value)
-    return share
-
-
-def read_confirm(value: object) -> Confirm | None:
-    if not isinstance(value, Mapping):
-        try:
-            return Confirm() if readers.boolean(value) else None
-        except Invalid:
-            raise expected("true, false, or a mapping such as {top: 3, seeds: 5}", value) from None
-    mistakes = Mistakes()
-    given = readers.fields(value, {"top": whole(1), "seeds": _seeds}, mistakes)
-    mistakes.raise_if_any()
-    return Confirm(**given)
-
-
-def _seeds(value: object) -> int:
-    if (seeds := whole(2)(value)) > _MOST_SEEDS:
-        raise Invalid(f"is a count of seeds, and can be at most {_MOST_SEEDS} (got {seeds})")
-    return seeds
-
-
-def _tracker(value: object) -> Tracker:
-    if isinstance(value, Tracker):
-        return value
-    mistakes, given = Mistakes(), readers.named(value)
-    keys = {"tensorboard": (), "mlflow": ("uri", "experiment"), "wandb": ("project", "entity")}
-    meant = [name for name in keys if is_word(given.get("name"), name)] or keys
-    known = {"name": word(*keys)} | {key: label for name in meant for key in keys[name]}
-    hints = {key: f"only {name} takes it" for name in keys for key in keys[name]}
-    options = readers.fields(given, known, mistakes, required=("name",), hints=hints)
-    mistakes.raise_if_any()
-    return Tracker(**options)
-
-
-_SBATCH_OPTIONS_IN_USE = {
-    **dict.fromkeys(("nodes", "ntasks"), "a job is one task on one node; see `ranks_per_trial`"),
-    **dict.fromkeys(("output", "error", "input"), "each trial has its log in the study folder"),
-    **dict.fromkeys(("requeue", "no-requeue"), "a job that is lost is replaced by a new one"),
-    "array": "`n_jobs` says how many jobs there are",
-    "wrap": "put shell lines under `setup`",
-    "chdir": "jobs run in the sweep's working directory",
-    **dict.fromkeys(
-        ("clusters", "help", "parsable", "quiet", "test-only", "uid", "usage", "version", "wait"),
-        "Sweeper could not follow the jobs",
-    ),
-}
 _MAY_BE_SECRET = re.compile(r"=|://|key|token|secret|pass|login", re.IGNORECASE)
-
-
-def _slurm(value: object) -> dict[str, Any] | None:
-    """`sbatch`'s long options, spelled with dashes, and `setup`. Slurm itself checks the rest."""
-    if isinstance(value, bool):
-        return {} if value else None
-    if not isinstance(value, Mapping):
-        raise expected("sbatch's long options, as in {partition: gpu, time: '4:00:00'}", value)
-    mistakes, options = Mistakes(), dict[str, Any]()
-    for key, entry in value.items():
-        with mistakes.under(str(key)):
-            name = str(key).removeprefix("--").replace("_", "-")
-            if not re.fullmatch(r"[a-z][a-z-]+", name):
-                raise Invalid("is not a long option of sbatch, such as `partition` or `time`")
-            # sbatch takes any start of an option's name for the option.
-            used = next((o for o in _SBATCH_OPTIONS_IN_USE if o.startswith(name)), None)
-            # Some sites demand `--ntasks`, and others refuse it.
-            if used and not (name == "ntasks" and str(entry) in ("1", "False", "None")):
-                raise Invalid(f"remove it: {_SBATCH_OPTIONS_IN_USE[used]}")
-            if entry is None:
-                options.pop(name, None)
-            elif name == "setup":
-                options[name] = several(readers.text)(entry)
-            else:
-                options[name] = (
-                    entry if isinstance(entry, bool) else ",".join(several(label)(entry))
-                )
-    mistakes.raise_if_any()
-    return options
 
 
 class Trait(Flag):
@@ -408,129 +103,97 @@ class Trait(Flag):
     """A bare name is short for `{name: ...}`."""
     FLAT = auto()
     """Its keys are names that may hold dots."""
+    FINDS_FILE = auto()
+    """Its reader also gets the `folders` in which to look for a file."""
+
+
+_OF_THE_SEARCH = Trait.SEARCH_ONLY | Trait.SWEEP_ONLY
+_ENDS_SEARCH = Trait.STEERABLE | _OF_THE_SEARCH
+_LIMIT = Trait.STEERABLE | Trait.LIMITS_ATTEMPTS
+_ALGORITHM = Trait.SWEEP_ONLY | Trait.OF_A_STUDY | Trait.NAMED
+_SECRET = Field(repr=False)
 
 
 class Settings(Frozen):
     """A sweep's checked settings, as `load_config` or `settings_from` makes them.
 
-    Durations are seconds, and sizes are bytes.
+    Each has its type, then the reader of a user's value, then its traits. Durations are seconds,
+    and sizes are bytes.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
 
     objective: Annotated[
-        str | None, _read(_objective, with_folders=True), Trait.DECIDES_RESULTS | Trait.DESCRIBED
+        str | None, own.read_objective, Trait.FINDS_FILE | Trait.DECIDES_RESULTS | Trait.DESCRIBED
     ] = None
     objective_args: Annotated[
-        dict[str, Any], _read(mapping(lambda value: value)), Trait.DECIDES_RESULTS | Trait.DESCRIBED
+        dict[str, Any], mapping(lambda value: value), Trait.DECIDES_RESULTS | Trait.DESCRIBED
     ] = {}
-    space: Annotated[dict[str, Dimension], _read(mapping(read_any_dimension))] = {}
+    space: Annotated[dict[str, Dimension], mapping(read_any_dimension)] = {}
     derived: Annotated[
-        dict[str, Expression], _read(mapping(read_expression)), Trait.DECIDES_RESULTS | Trait.FLAT
+        dict[str, Expression], mapping(read_expression), Trait.DECIDES_RESULTS | Trait.FLAT
     ] = {}
-    require: Annotated[
-        tuple[Expression, ...], _read(several(read_expression)), Trait.SEARCH_ONLY
-    ] = ()
-    name: Annotated[str | None, _read(_name)] = None
-    dir: Annotated[str | None, _read(_path), Trait.SEARCH_ONLY] = None
+    require: Annotated[tuple[Expression, ...], several(read_expression), Trait.SEARCH_ONLY] = ()
+    name: Annotated[str | None, own.read_name] = None
+    dir: Annotated[str | None, own.read_path, Trait.SEARCH_ONLY] = None
     storage: Annotated[
         str | BaseStorage | None,
-        _read(_storage),
-        Field(repr=False),
+        own.read_storage,
         Trait.SEARCH_ONLY | Trait.DESCRIBED | Trait.OF_A_STUDY,
+        _SECRET,
     ] = None
-    direction: Annotated[tuple[Direction, ...], _read(_directions), Trait.OF_A_STUDY] = (
-        "minimize",
+    direction: Annotated[Directions, own.read_directions, Trait.OF_A_STUDY] = ("minimize",)
+    n_trials: Annotated[int | None, whole(1), Trait.STEERABLE | Trait.SWEEP_ONLY] = 20
+    timeout: Annotated[float | None, own.read_time_limit, _ENDS_SEARCH] = None
+    target: Annotated[float | None, readers.real(), _ENDS_SEARCH] = None
+    n_jobs: Annotated[int | Auto, own.read_n_jobs, Trait.STEERABLE | Trait.SWEEP_ONLY] = 1
+    sampler: Annotated[Choice | BaseSampler, read_sampler, _ALGORITHM] = Choice("tpe")
+    pruner: Annotated[Choice | BasePruner, read_pruner, _ALGORITHM | Trait.DESCRIBED] = Choice(
+        "median"
     )
-    n_trials: Annotated[int | None, _read(whole(1)), Trait.STEERABLE | Trait.SWEEP_ONLY] = 20
-    timeout: Annotated[
-        float | None, _read(_time_limit), Trait.STEERABLE | Trait.SEARCH_ONLY | Trait.SWEEP_ONLY
-    ] = None
-    target: Annotated[
-        float | None, _read(readers.real()), Trait.STEERABLE | Trait.SEARCH_ONLY | Trait.SWEEP_ONLY
-    ] = None
-    n_jobs: Annotated[int | Literal["auto"], _read(_n_jobs), Trait.STEERABLE | Trait.SWEEP_ONLY] = 1
-    sampler: Annotated[
-        Choice | BaseSampler, _read(read_sampler), Trait.SWEEP_ONLY | Trait.OF_A_STUDY | Trait.NAMED
-    ] = Choice("tpe")
-    pruner: Annotated[
-        Choice | BasePruner,
-        _read(read_pruner),
-        Trait.SWEEP_ONLY | Trait.DESCRIBED | Trait.OF_A_STUDY | Trait.NAMED,
-    ] = Choice("median")
-    seed: Annotated[int | None, _read(whole(0, 2**32 - 1))] = None
-    enqueue: Annotated[
-        tuple[dict[str, Any], ...],
-        _read(several(mapping(readers.data))),
-        Trait.SEARCH_ONLY | Trait.SWEEP_ONLY | Trait.FLAT,
-    ] = ()
-    compare: Annotated[str | None, _read(label), Trait.SEARCH_ONLY | Trait.SWEEP_ONLY] = None
-    confirm: Annotated[Confirm | None, _read(read_confirm), Trait.SWEEP_ONLY] = None
-    budget: Annotated[
-        BudgetSize | None,
-        _read(read_budget),
-        Trait.STEERABLE | Trait.SEARCH_ONLY | Trait.SWEEP_ONLY,
-    ] = None
-    max_step: Annotated[int | Expression | None, _read(_max_step)] = None
-    min_step: Annotated[int | None, _read(whole()), Trait.SEARCH_ONLY | Trait.SWEEP_ONLY] = None
-    defaults: Annotated[
-        dict[str, Any],
-        _read(mapping(readers.data)),
-        Trait.SEARCH_ONLY | Trait.SWEEP_ONLY | Trait.FLAT,
-    ] = {}
+    seed: Annotated[int | None, whole(0, 2**32 - 1)] = None
+    enqueue: Annotated[tuple[Params, ...], several(mapping(data)), _OF_THE_SEARCH | Trait.FLAT] = ()
+    compare: Annotated[str | None, label, _OF_THE_SEARCH] = None
+    confirm: Annotated[Confirm | None, own.read_confirm, Trait.SWEEP_ONLY] = None
+    budget: Annotated[BudgetSize | None, own.read_budget, _ENDS_SEARCH] = None
+    max_step: Annotated[int | Expression | None, own.read_max_step] = None
+    min_step: Annotated[int | None, whole(), _OF_THE_SEARCH] = None
+    defaults: Annotated[Params, mapping(data), _OF_THE_SEARCH | Trait.FLAT] = {}
     warm_start: Annotated[
-        tuple[str, ...],
-        _read(several(_path)),
-        Trait.SEARCH_ONLY | Trait.SWEEP_ONLY | Trait.DESCRIBED,
+        tuple[str, ...], several(own.read_path), _OF_THE_SEARCH | Trait.DESCRIBED
     ] = ()
-    env: Annotated[
-        dict[str, str], _read(_env), Field(repr=False), Trait.DESCRIBED | Trait.FLAT
-    ] = {}
-    start_method: Annotated[StartMethod, _read(word(*get_args(StartMethod)))] = "auto"
-    quiet: Annotated[bool, _read(readers.boolean), Trait.SWEEP_ONLY] = False
-    show_output: Annotated[bool, _read(readers.boolean), Trait.SWEEP_ONLY] = False
-    trial_timeout: Annotated[
-        float | None, _read(_time_limit), Trait.STEERABLE | Trait.LIMITS_ATTEMPTS
-    ] = None
-    stall_timeout: Annotated[
-        float | None, _read(_time_limit), Trait.STEERABLE | Trait.LIMITS_ATTEMPTS
-    ] = None
-    trial_memory: Annotated[int | None, _read(_memory), Trait.STEERABLE | Trait.LIMITS_ATTEMPTS] = (
-        None
-    )
-    grace_period: Annotated[
-        float, _read(readers.duration), Trait.STEERABLE | Trait.LIMITS_ATTEMPTS
-    ] = 10.0
-    retries: Annotated[int, _read(whole()), Trait.STEERABLE | Trait.SWEEP_ONLY] = 0
-    max_failures: Annotated[int, _read(whole()), Trait.STEERABLE | Trait.SWEEP_ONLY] = 5
-    preload: Annotated[Selection, _read(either("auto", either("none", several(_module))))] = "auto"
-    gpus: Annotated[Selection, _read(either("auto", either("none", _gpus)))] = "auto"
-    gpus_per_trial: Annotated[float | Literal["auto"], _read(either("auto", _gpus_per_trial))] = 1.0
-    memory_grows_with: Annotated[
-        tuple[str, ...], _read(several(label)), Trait.SEARCH_ONLY | Trait.SWEEP_ONLY
-    ] = ()
-    command: Annotated[tuple[str, ...] | None, _read(read_command), Trait.DECIDES_RESULTS] = None
+    env: Annotated[dict[str, str], own.read_env, Trait.DESCRIBED | Trait.FLAT, _SECRET] = {}
+    start_method: Annotated[StartMethod, word(*get_args(StartMethod))] = "auto"
+    quiet: Annotated[bool, boolean, Trait.SWEEP_ONLY] = False
+    show_output: Annotated[bool, boolean, Trait.SWEEP_ONLY] = False
+    trial_timeout: Annotated[float | None, own.read_time_limit, _LIMIT] = None
+    stall_timeout: Annotated[float | None, own.read_time_limit, _LIMIT] = None
+    trial_memory: Annotated[int | None, own.read_memory, _LIMIT] = None
+    grace_period: Annotated[float, readers.duration, _LIMIT] = 10.0
+    retries: Annotated[int, whole(), Trait.STEERABLE | Trait.SWEEP_ONLY] = 0
+    max_failures: Annotated[int, whole(), Trait.STEERABLE | Trait.SWEEP_ONLY] = 5
+    preload: Annotated[Selection, either("auto", either("none", several(own.read_module)))] = "auto"
+    gpus: Annotated[Selection, either("auto", either("none", own.read_gpus))] = "auto"
+    gpus_per_trial: Annotated[float | Auto, either("auto", own.read_gpus_per_trial)] = 1.0
+    memory_grows_with: Annotated[tuple[str, ...], several(label), _OF_THE_SEARCH] = ()
+    command: Annotated[tuple[str, ...] | None, read_command, Trait.DECIDES_RESULTS] = None
     metric: Annotated[
-        tuple[Metric, ...], _read(several(read_metric)), Trait.DECIDES_RESULTS | Trait.NAMED
+        tuple[Metric, ...], several(read_metric), Trait.DECIDES_RESULTS | Trait.NAMED
     ] = ()
-    fallbacks: Annotated[dict[str, tuple[Any, ...]], _read(mapping(read_choices)), Trait.FLAT] = {}
-    micro_batch_of: Annotated[str | int | None, _read(read_micro_batch_of)] = None
+    fallbacks: Annotated[dict[str, tuple[Any, ...]], mapping(read_choices), Trait.FLAT] = {}
+    micro_batch_of: Annotated[str | int | None, read_micro_batch_of] = None
     base_config: Annotated[
-        str | None, _read(_base_config, with_folders=True), Trait.DECIDES_RESULTS
+        str | None, own.read_base_config, Trait.FINDS_FILE | Trait.DECIDES_RESULTS
     ] = None
-    ranks_per_trial: Annotated[int, _read(whole(1, _MOST_PROCESSES))] = 1
-    keep_best: Annotated[int | Literal["all"], _read(either("all", whole())), Trait.SWEEP_ONLY] = (
-        "all"
-    )
+    ranks_per_trial: Annotated[int, whole(1, own.MOST_PROCESSES)] = 1
+    keep_best: Annotated[int | Literal["all"], either("all", whole()), Trait.SWEEP_ONLY] = "all"
     track: Annotated[
         tuple[Tracker, ...],
-        _read(several(_tracker)),
-        Trait.SEARCH_ONLY | Trait.SWEEP_ONLY | Trait.DESCRIBED | Trait.NAMED,
+        several(own.read_tracker),
+        _OF_THE_SEARCH | Trait.DESCRIBED | Trait.NAMED,
     ] = ()
-    ray: Annotated[str | None, _read(label), Trait.SWEEP_ONLY] = None
-    slurm: Annotated[dict[str, Any] | None, _read(_slurm), Field(repr=False), Trait.SWEEP_ONLY] = (
-        None
-    )
+    ray: Annotated[str | None, label, Trait.SWEEP_ONLY] = None
+    slurm: Annotated[dict[str, Any] | None, own.read_slurm, Trait.SWEEP_ONLY, _SECRET] = None
 
     wandb: Wandb | None = None
     """Only a W&B sweep file sets it."""
@@ -647,7 +310,7 @@ class Settings(Frozen):
             if not self.objective:
                 return None
             parameters = (*self.space, *self.derived)
-            return _reference_to(self.objective).model_copy(update={"parameters": parameters})
+            return own.reference_to(self.objective).model_copy(update={"parameters": parameters})
         return Command(
             arguments=self.command,
             metrics=self.metric,
@@ -659,82 +322,8 @@ class Settings(Frozen):
             wandb=self.wandb,
         )
 
-    def warnings(self) -> list[str]:
-        """What is allowed, but is more likely a mistake."""
-        found = [
-            f"`{key}` sets `{name}`, which is not in `space`; did you mean `{match}`?"
-            for key, sets in (("enqueue", self.enqueue), ("defaults", [self.defaults]))
-            for name in dict.fromkeys(name for params in sets for name in params)
-            if name not in self.space and (match := closest(name, self.space))
-        ]
-        if self.max_step and not self.budget:
-            found.append(
-                "`max_step` has no effect without `budget`; add one, such as `budget: 10x`"
-            )
-        if not self.command:
-            found += [
-                f"`{name}` has the text 'None' as a choice; write `null` for Python's None"
-                for name, dimension in self.space.items()
-                if isinstance(dimension, Choices) and "None" in dimension.values
-            ]
-        elif not self.wandb:
-            found += self._command_warnings(self.command)
-        found += self._without_effect()
-        found += hydra_warnings(self.command or (), self.listed_values())
-        if self.confirm:
-            found += self.seed_warnings()
-        return [printable(warning) for warning in (*self.remarks, *found)]
-
-    def _command_warnings(self, command: Sequence[str]) -> Iterator[str]:
-        used = placeholders_of(command, [*self.space, *self.derived, *self.fallbacks])
-        unused = self.unpassed_parameters()
-        if not (used - {*self.space}) & {"overrides", "config_file"}:
-            unused += (name for name in self.fallbacks if name not in used)
-        for name in unused:
-            placeholder = f"{{{'--' * (name in optional_names(self.space))}{name}}}"
-            yield (
-                f"the command never uses `{name}`; add {placeholder} to it, unless the script"
-                " reads it from `sweeper.current_trial()`"
-            )
-        if isinstance(self.micro_batch_of, int) and "grad_accum" not in used:
-            yield (
-                "the command has {micro_batch} but no {grad_accum}, so the script must work out"
-                " for itself how many batches to accumulate"
-            )
-        if self.n_jobs != 1 and "trial_dir" not in self.named_anywhere(command):
-            yield (
-                "the command has no {trial_dir}, so trials that run side by side may overwrite"
-                " each other's files; pass it as the script's output folder"
-            )
-
     def named_anywhere(self, command: Sequence[str]) -> set[str]:
         return placeholders_of(command) | needed_by(self.derived.values(), {})
-
-    def _without_effect(self) -> Iterator[str]:
-        """Settings that another setting overrules."""
-        if self.start_method == "spawn" and isinstance(self.preload, tuple) and self.preload:
-            yield "`preload` has no effect with `start_method: spawn`, which has no fork server"
-        if self.min_step and not self.budget and self.pruner == Choice("none"):
-            yield "`min_step` has no effect without a `budget` or a `pruner`"
-        elif self.min_step and self.min_step >= (unit := self.unit_max_step or math.inf):
-            yield (
-                f"`min_step` is {self.min_step}, so a training of {unit} steps always runs to its"
-                " end; lower it to stop poor trials early"
-            )
-        if self.compare and self.confirm and self.confirm.top not in (1, Confirm().top):
-            yield "`confirm.top` has no effect with `compare`, which runs the best of each value"
-        if self.gpus == "none" and "gpus_per_trial" in self.given:
-            yield "`gpus_per_trial` has no effect with `gpus: none`"
-        if self.env.keys() & MASKS:
-            yield "`env` cannot choose GPUs: each trial sees those that it is given; set `gpus`"
-        for mask in MASKS:
-            if any(f"{mask}=" in argument for argument in self.command or ()):
-                yield f"the command sets {mask}, which puts all trials on those GPUs; set `gpus`"
-        if self.n_trials and (first := random_start(self.sampler)) >= self.n_trials:
-            yield (
-                f"the sampler draws its first {first} trials at random, and `n_trials` is"
-                f" {self.n_trials}; lower its `n_startup_trials` or `population_size`"
-            )
 
     def seed_warnings(self) -> list[str]:
         """Why the fresh seeds of a confirmation may not reach the training."""
@@ -779,7 +368,8 @@ class Settings(Frozen):
         return {key: value for key, value in self if key not in ("given", "remarks")}
 
 
-KEYS = tuple(key for key, field in Settings.model_fields.items() if field.metadata)
+_READERS = {key: each.metadata[0] for key, each in Settings.model_fields.items() if each.metadata}
+KEYS = tuple(_READERS)
 """The settings that a user can give: the fields that have a reader."""
 
 
@@ -814,64 +404,6 @@ _HINTS = {
 def read_settings(
     values: Mapping[str, Any], folders: Sequence[Path], mistakes: Mistakes
 ) -> Settings:
-    """Validate each value by itself. A key with a mistake is reported, and keeps its default."""
-    found = Mistakes()
-    known = readers.fields(values, dict.fromkeys(KEYS, lambda value: value), found, hints=_HINTS)
-    try:
-        settings = Settings.model_validate(known, context=folders)
-    except ValidationError as invalid:
-        for error in invalid.errors():
-            key = str(error["loc"][0])
-            known.pop(key, None)
-            from_reader = error["type"] == "value_error"
-            with found.under(key):
-                raise Invalid(
-                    *(error["ctx"]["error"].args if from_reader else [error["msg"]])
-                ) from None
-        settings = Settings.model_validate(known, context=folders)
-    order = list(values)
-    mistakes += sorted(found, key=lambda mistake: order.index(str(mistake.path[0])))
-    return settings
-
-
-_ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
-
-
-def plain(value: Any, around: tuple[int, ...] = ()) -> Any:
-    """A value as JSON can hold it, the same on every run and with no passwords.
-
-    `around` has the ids of the containers around the value, to stop at one that holds itself.
-    """
-    if id(value) in around or len(around) > MAX_DEPTH:
-        return "..."
-    around = (*around, id(value))
-    match value:
-        case None | bool() | int() | float():
-            return value
-        case str() | os.PathLike():
-            return hide_password(os.fsdecode(value))
-        case Expression():
-            return value.text
-        case BudgetSize() | Choice() | Dimension():
-            return value.to_plain()
-        case BaseSampler() | BasePruner() | BaseStorage():
-            return type(value).__name__
-        case Mapping():
-            return {str(plain(key)): plain(item, around) for key, item in value.items()}
-        case list() | tuple():
-            return [plain(item, around) for item in value]
-        case set() | frozenset():
-            return sorted((plain(item, around) for item in value), key=repr)
-    return _description(value)
-
-
-def _description(value: object) -> str:
-    if inspect.isclass(value) or inspect.isfunction(value):
-        return f"<{value.__module__}.{value.__qualname__}>"
-    try:
-        text = _ADDRESS.sub("", repr(value))
-    except Exception:
-        text = ""
-    # A digest shows a change, and unlike the text is short and gives no secret away.
-    digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
-    return f"<{type(value).__qualname__} {digest}>"
+    """Read each value by itself. A key with a mistake is reported, and keeps its default."""
+    finders = {key: partial(_READERS[key], folders=folders) for key in keys_that(Trait.FINDS_FILE)}
+    return Settings(**readers.fields(values, _READERS | finders, mistakes, hints=_HINTS))

@@ -1,4 +1,4 @@
-"""A declared search space: its dimensions, the conditions between them, and its grid.
+"""A declared search space: its dimensions, the conditions between them, and a trial's draws.
 
 A parameter with `when` exists in a trial only if each parameter named there, its parents, exists
 and has one of the listed values.
@@ -6,15 +6,13 @@ and has one of the listed values.
 
 from __future__ import annotations
 
-import json
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from graphlib import CycleError, TopologicalSorter
 from typing import Any, ClassVar, TypeGuard
 
 from optuna.distributions import (
@@ -25,7 +23,7 @@ from optuna.distributions import (
 )
 
 from sweeper.config import readers
-from sweeper.config.readers import Invalid, Mistake, Mistakes, shown, suggestion
+from sweeper.config.readers import Invalid, Mistakes, shown
 
 _MOST_POINTS_OF_A_CASE = 100_000
 
@@ -271,170 +269,7 @@ def _plain_range(bounds: Integers | Floats, kind: str, step: float | None) -> di
     return plain | ({"log": True} if bounds.log else {}) | ({"step": step} if step else {})
 
 
-RANGE_KEYS: dict[str, readers.Reader[Any]] = {
-    "low": readers.number,
-    "high": readers.number,
-    "log": readers.boolean,
-    "step": readers.number,
-    "type": readers.word("int", "float", aliases={"integer": "int"}),
-}
-_HINTS = {
-    "min": "use `low`",
-    "max": "use `high`",
-    "values": "write the choices as a bare list, as in `batch_size: [16, 32]`, or use `choices`",
-    "distribution": "use `log: true` or `type`",
-}
-
-
-def read_dimension(value: Any) -> Dimension:
-    match value:
-        case Dimension():
-            return value
-        case CategoricalDistribution():
-            return Choices(read_choices(value.choices))
-        case IntDistribution() | FloatDistribution():
-            kind = "int" if isinstance(value, IntDistribution) else "float"
-            bounds = {key: getattr(value, key) for key in ("low", "high", "log", "step")}
-            return _read_range(bounds | {"type": kind})
-        case range() if value:
-            low, high = sorted((value[0], value[-1]))
-            return _read_range({"low": low, "high": high, "step": abs(value.step), "type": "int"})
-        case Mapping():
-            return _read_mapping(value)
-    return Choices(read_choices(value))
-
-
-def _read_mapping(value: Mapping[Any, Any]) -> Dimension:
-    """A range or `choices`, either of which may have a `when`."""
-    mistakes = Mistakes()
-    with mistakes.under("when"):
-        when = {} if value.get("when") is None else readers.mapping(_read_allowed)(value["when"])
-    with mistakes.under():
-        if "cases" in value:
-            return _read_cases(value, when)
-        dimension = _read_listed(value) if "choices" in value else _read_range(value)
-    mistakes.raise_if_any()
-    return replace(dimension, when=when)
-
-
-def _read_cases(value: Mapping[Any, Any], when: Mapping[str, tuple[Any, ...]]) -> Dimension:
-    """The form that the Hydra plugin writes, and in which a study stores it."""
-    parent, cases = str(value.get("by")), readers.several(read_dimension)(value["cases"])
-    if not cases or any([*case.when] != [parent] or isinstance(case, Cases) for case in cases):
-        raise Invalid("each of `cases` needs a `when` on the one parameter that `by` names")
-    allowed = tuple(each for case in cases for each in case.when[parent])
-    return Cases(parent, cases, when={**when, parent: allowed})
-
-
-def _read_allowed(value: Any) -> tuple[Any, ...]:
-    if not (allowed := readers.several(readers.data)(readers.data(value))):
-        raise Invalid("lists no value, so the parameter would never exist; list at least one")
-    return allowed
-
-
-def _read_listed(value: Mapping[Any, Any]) -> Dimension:
-    mistakes = Mistakes()
-    hints = dict.fromkeys(RANGE_KEYS, "it belongs to a range, and cannot go with `choices`")
-    known = {"choices": read_choices, "when": _read_elsewhere}
-    given = readers.fields(value, known, mistakes, required=("choices",), hints=hints)
-    mistakes.raise_if_any()
-    return Choices(given["choices"])
-
-
-def _read_elsewhere(value: object) -> None:
-    """Makes `when` a known key, so that a misspelling of it gets the right suggestion."""
-
-
-def read_choices(value: Any) -> tuple[Any, ...]:
-    choices = readers.data(list(value) if isinstance(value, range) else value)
-    if not isinstance(choices, list):
-        raise readers.expected("a list such as [16, 32], or a range {low: 1, high: 4}", value)
-    if not choices:
-        raise Invalid("has no choices; list at least one")
-    seen = set()
-    for choice in choices:
-        # Optuna finds a choice by equality, for which 1, 1.0 and true are the same.
-        key = (json.dumps(choice, sort_keys=True),) if isinstance(choice, list | dict) else choice
-        if key in seen:
-            raise Invalid(f"{shown(choice)} equals an earlier choice; keep one of the two")
-        seen.add(key)
-    return tuple(choices)
-
-
-def _read_range(value: Mapping[Any, Any]) -> Dimension:
-    mistakes = Mistakes()
-    # A misspelt bound is one mistake, not an unknown key and a missing one.
-    known = {**RANGE_KEYS, "choices": read_choices, "when": _read_elsewhere}
-    required = ("low", "high") if value.keys() <= known.keys() else ()
-    given = readers.fields(value, known, mistakes, required=required, hints=_HINTS)
-    if not given.keys() >= {"low", "high"}:
-        raise Invalid(*mistakes)
-    low, high, log, step = given["low"], given["high"], given.get("log", False), given.get("step")
-    numbers = (low, high, step or 1)
-    written_whole = all(isinstance(each, int) for each in numbers)
-    whole = given.get("type", "int" if written_whole else "float") == "int"
-
-    def check(holds: bool, message: str) -> None:
-        if not holds:
-            mistakes.add((), message)
-
-    check(low <= high, f"`low` ({low}) must not be above `high` ({high}); swap them")
-    check(not log or low > 0, f"`low` must be above 0 when `log` is true (got {low})")
-    check(step is None or step > 0, f"`step` must be above 0 (got {step})")
-    check(not log or not step or (whole and step == 1), "`log` cannot go with `step`; remove one")
-    check(
-        "type" in value or log or not (whole and (low, high) == (0, 1)),
-        "0 to 1 could be two integers or any fraction; add `type: float` or `type: int`",
-    )
-    check(
-        not whole or all(each == int(each) for each in numbers),
-        "`low`, `high` and `step` must be whole numbers with `type: int`",
-    )
-    check(
-        not (whole or step) or max(abs(low), abs(high)) <= readers.MAX_WHOLE * abs(step or 1),
-        "has more steps than Optuna can tell apart; narrow it, or use `type: float` with no `step`",
-    )
-    mistakes.raise_if_any()
-    if whole:
-        steps = range(int(low), int(high) + 1, int(step or 1))
-        return Integers(steps[0], steps[-1], log, steps.step)
-    return Floats(float(low), float(high), log, float(step) if step else None)
-
-
-def link_conditions(space: Space) -> dict[str, Dimension]:
-    """Check each `when` against its parents. Returns the space with the values in their types."""
-    mistakes, linked = Mistakes(), {}
-    for name, dimension in space.items():
-        when = {}
-        for parent, allowed in dimension.when.items():
-            with mistakes.under(name, "when", parent):
-                when[parent] = _values_of_parent(space, parent, allowed)
-        linked[name] = replace(dimension, when=when)
-    try:
-        TopologicalSorter({name: each.when for name, each in linked.items()}).prepare()
-    except CycleError as error:
-        cycle = error.args[1][::-1]
-        message = f"is a cycle ({' needs '.join(cycle)}); remove one of these conditions"
-        raise Invalid(*mistakes, Mistake((cycle[0], "when"), message)) from None
-    for name, needs in requirements(linked).items():
-        for parent in (parent for parent, allowed in needs.items() if not allowed):
-            message = f"never holds, as no value of `{parent}` suits all of the parents; mend one"
-            mistakes.add((name, "when"), message)
-    mistakes.raise_if_any()
-    return linked
-
-
-def _values_of_parent(space: Space, name: str, values: Sequence[Any]) -> tuple[Any, ...]:
-    if (parent := space.get(name)) is None:
-        raise Invalid(f"is not in `space`; {suggestion(name, space)}")
-    if isinstance(parent, Cases):
-        raise Invalid(f"has a range that depends on `{parent.parent}`; name that one here instead")
-    if parent.points() is None:
-        raise Invalid("is continuous, so it never takes one given value; add `step` to it")
-    return tuple(parent.value_of(parent.read(value)) for value in values)
-
-
-def _parents_first(space: Space) -> list[str]:
+def parents_first(space: Space) -> list[str]:
     """The names in their declared order, except that a parent is moved before its children."""
     ordered: dict[str, None] = {}
     stack = list(reversed(list(space)))
@@ -449,7 +284,7 @@ def _parents_first(space: Space) -> list[str]:
 def requirements(space: Space) -> dict[str, dict[str, list[Any]]]:
     """For each parameter, the values that its parents and their parents must have."""
     found: dict[str, dict[str, list[Any]]] = {}
-    for name in _parents_first(space):
+    for name in parents_first(space):
         when = space[name].when
         needs = found[name] = {}
         for condition in (when, *(found[parent] for parent in when)):
@@ -472,7 +307,8 @@ def _is_among(dimension: Dimension, drawn: Any, values: Sequence[Any]) -> bool:
     return any(dimension.gives(drawn, value) for value in values)
 
 
-def _exists(space: Space, name: str, drawn: Mapping[str, Any]) -> bool:
+def exists(space: Space, name: str, drawn: Mapping[str, Any]) -> bool:
+    """Whether a trial whose parents have drawn this has the parameter."""
     return all(
         parent in drawn and _is_among(space[parent], drawn[parent], allowed)
         for parent, allowed in space[name].when.items()
@@ -482,8 +318,8 @@ def _exists(space: Space, name: str, drawn: Mapping[str, Any]) -> bool:
 def draw_params(space: Space, draw: Callable[[str], Any]) -> dict[str, Any]:
     """Call `draw` for each parameter that exists in a trial, parents first. Returns the draws."""
     drawn: dict[str, Any] = {}
-    for name in _parents_first(space):
-        if _exists(space, name, drawn):
+    for name in parents_first(space):
+        if exists(space, name, drawn):
             drawn[name] = draw(name)
     return drawn
 
@@ -534,49 +370,3 @@ def read_params(space: Space, params: Mapping[str, Any]) -> dict[str, Any]:
                 mistakes.add((name,), f"exists only when `{parent}` is {values}; {fix}")
     mistakes.raise_if_any()
     return read
-
-
-def grid_points(space: Space) -> Iterator[dict[str, Any]]:
-    """Each distinct point once. No axis is listed beforehand, as one may be vast."""
-    names = _parents_first(space)
-
-    def extend(point: dict[str, Any], index: int) -> Iterator[dict[str, Any]]:
-        if index == len(names):
-            yield point
-        elif _exists(space, name := names[index], point):
-            for value in space[name].given(point).points() or ():
-                yield from extend(point | {name: value}, index + 1)
-        else:
-            yield from extend(point, index + 1)
-
-    return extend({}, 0)
-
-
-def grid_size(space: Space) -> int:
-    """How many points `grid_points` gives, without listing them."""
-    names = _parents_first(space)
-
-    def count(names: list[str], drawn: dict[str, Any]) -> int:
-        """Branches only at a parent, and there on the values that a `when` names."""
-        parents = {parent for name in names for parent in space[name].when}
-        live = [name for name in names if _exists(space, name, drawn)]
-        if (name := next((name for name in live if name in parents), None)) is None:
-            return math.prod(len(space[name].given(drawn).points() or ()) for name in live)
-        dimension, rest = space[name], [other for other in names if other != name]
-        named: list[Any] = []
-        for value in (value for other in rest for value in space[other].when.get(name, ())):
-            with suppress(Invalid):  # The search for one value of `compare` lacks the others.
-                dimension.read(value)
-                named += [] if value in named else [value]
-        others = len(dimension.points() or ()) - len(named)
-        branches = (count(rest, drawn | {name: dimension.read(value)}) for value in named)
-        return sum(branches) + (others and others * count(rest, drawn))
-
-    return count(names, {})
-
-
-def grid_point_of(space: Space, params: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The point of the grid that a trial has taken. None if the trial lacks a parameter of it."""
-    with suppress(KeyError, TypeError):
-        return draw_params(space, params.__getitem__)
-    return None

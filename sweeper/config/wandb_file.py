@@ -216,10 +216,8 @@ class _Translation:
             raise readers.expected(f"a mapping with `{required}`", value)
         for name in (name for name in value if name not in known):
             self._remark(key, name)(_unknown(name, known))
-        mistakes, ours = Mistakes(), {name: value[name] for name in value if name in known}
-        given = readers.fields(ours, known, mistakes, required=(required,))
-        mistakes.raise_if_any()
-        return given
+        ours = {name: value[name] for name in value if name in known}
+        return readers.fields(ours, known, required=(required,))
 
     def _command(self, has_placeholders: bool) -> dict[str, Any]:
         find = partial(_find_program, folders=self._folders, remark=self._remark("program"))

@@ -22,7 +22,8 @@ from optuna.distributions import FloatDistribution
 
 from sweeper.config import readers
 from sweeper.config.readers import Invalid, Mistakes, suggestion
-from sweeper.config.space import Choices, Dimension, Floats, read_choices, read_dimension
+from sweeper.config.space import Choices, Dimension, Floats
+from sweeper.config.space_readers import range_up_to, read_choices, read_dimension
 
 Warn = Callable[[str], None]
 """Takes a warning about what is being read."""
@@ -204,7 +205,8 @@ def read_parameter(entry: Any, remark: Warn, *, grid: bool) -> Dimension:
     if grid and law != "q_uniform":
         raise Invalid(f"a grid cannot take `{law}`; list `values`, or use `q_uniform`")
     if grid:
-        return _steps(*_bounds(given), given["q"])
+        (low, high), step = _bounds(given), given["q"]
+        return read_dimension(range_up_to(low, high, step, whole=isinstance(low + step, int)))
     base = _continuous(law.removeprefix("q_"), given, remark)
     low, high = base.value_of(base.distribution.low), base.value_of(base.distribution.high)
     if not math.isfinite((abs(low) + abs(high)) / min(given.get("q", 1), 1)):
@@ -310,14 +312,6 @@ def _bounds(given: Mapping[str, Any]) -> tuple[Any, Any]:
         fix = "swap them" if low > high else f"for a constant write `value: {low}`"
         raise Invalid(f"`min` ({low}) must be below `max` ({high}); {fix}")
     return low, high
-
-
-def _steps(low: float, high: float, q: float) -> Dimension:
-    """In a grid, `q_uniform` counts from `min` and stops short of `max`."""
-    start, step = Decimal(str(low)), Decimal(str(q))
-    last = start + step * (math.ceil((Decimal(str(high)) - start) / step) - 1)
-    kind = "int" if isinstance(low + q, int) else "float"
-    return read_dimension({"low": low, "high": last, "step": q, "type": kind})
 
 
 def _continuous(law: str, given: Mapping[str, Any], remark: Warn) -> Floats | Quantiles:

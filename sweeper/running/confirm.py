@@ -22,7 +22,8 @@ from sweeper.analysis.confirmed import Confirmed
 from sweeper.analysis.results import group_failures, ranked_trials
 from sweeper.config.algorithms import Choice
 from sweeper.config.readers import Invalid
-from sweeper.config.settings import Confirm, Trait, defaults_of, read_confirm
+from sweeper.config.setting_readers import Confirm, read_confirm
+from sweeper.config.settings import Trait, defaults_of
 from sweeper.coordinator.retention import FileRetention
 from sweeper.coordinator.trial_store import Hooks, TrialStore
 from sweeper.errors import ConfigError, Doubt, SweepFailed

@@ -22,7 +22,8 @@ from sweeper.config.algorithms import Choice
 from sweeper.config.readers import Invalid, suggestion
 from sweeper.config.script_values import seeds_among
 from sweeper.config.settings import Settings, Trait, defaults_of
-from sweeper.config.space import RANGE_KEYS, Floats, Integers, read_params, real_values
+from sweeper.config.space import Floats, Integers, read_params, real_values
+from sweeper.config.space_readers import RANGE_KEYS
 from sweeper.coordinator.trial_store import Hooks
 from sweeper.errors import ConfigError
 from sweeper.running.assembly import Run, make_launcher

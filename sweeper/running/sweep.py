@@ -13,6 +13,7 @@ from sweeper.access.opening import OpenStudy, open_study
 from sweeper.access.snapshot import State, StudySnapshot, TrialSnapshot
 from sweeper.analysis.answer import with_answer
 from sweeper.analysis.results import group_failures
+from sweeper.config.setting_warnings import warnings_about
 from sweeper.config.settings import Settings
 from sweeper.coordinator.coordinator import count_slots
 from sweeper.coordinator.retention import FileRetention
@@ -175,7 +176,7 @@ def _first_notices(
                 "unfinished trials and carried globals stay with the folder that they began in; "
                 "to go on there whatever has changed, pass that folder as `dir`"
             )
-    yield from map(events.Notice, program.settings.warnings())
+    yield from map(events.Notice, warnings_about(program.settings))
     if warning := globals_warning(program.objective, carried):
         yield events.Notice(warning)
 

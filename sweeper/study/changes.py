@@ -12,9 +12,11 @@ from optuna.distributions import (
     check_distribution_compatibility,
 )
 
+from sweeper.config.plain import plain
 from sweeper.config.readers import Invalid
-from sweeper.config.settings import Trait, keys_that, plain
-from sweeper.config.space import Dimension, read_dimension
+from sweeper.config.settings import Trait, keys_that
+from sweeper.config.space import Dimension
+from sweeper.config.space_readers import read_dimension
 
 HOLD_NEW_CHOICES = ("folder", "database", "memory")
 """The kinds of storage in which a parameter's choices can change."""

@@ -11,8 +11,9 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
+from sweeper.config.plain import plain
 from sweeper.config.secrets import HIDDEN, hide_password
-from sweeper.config.settings import Settings, plain
+from sweeper.config.settings import Settings
 from sweeper.errors import ConfigError
 from sweeper.frozen import Frozen
 from sweeper.study.layout import StudyFolder, shown, write_atomically

@@ -19,8 +19,10 @@ from pydantic import BaseModel, Field
 from sweeper.config import readers
 from sweeper.config.loading import override, parse_assignments, settings_from
 from sweeper.config.readers import Invalid, closest, printable, spelled
+from sweeper.config.setting_warnings import warnings_about
 from sweeper.config.settings import KEYS, Settings, Trait, keys_that
-from sweeper.config.space import read_dimension, read_params
+from sweeper.config.space import read_params
+from sweeper.config.space_readers import read_dimension
 from sweeper.errors import ConfigError
 from sweeper.study import changes
 from sweeper.study.manifest import FORMAT, ChangedSetting, Manifest
@@ -222,7 +224,8 @@ def _check_set(values: Mapping[str, Any], manifest: Manifest, cwd: Path) -> Chec
         stored[key] = ChangedSetting(value=new, configured=configured)
         if old != new or key in values:
             said.append(f"{key}: was {in_words(key, old)}, is now {in_words(key, new)}")
-    said += (f"warning: {each}" for each in after.warnings() if each not in before.warnings())
+    known = warnings_about(before)
+    said += (f"warning: {each}" for each in warnings_about(after) if each not in known)
     given = {*manifest.given} - names | (after.given & names)
     steering = manifest.steering.but(settings=stored)
     manifest = manifest.but(settings=now, given=tuple(sorted(given)), steering=steering)

@@ -9,8 +9,9 @@ from decimal import Decimal
 from typing import Any
 
 from sweeper.config.loading import parse_assignments
-from sweeper.config.settings import Trait, keys_that, plain
-from sweeper.config.space import RANGE_KEYS
+from sweeper.config.plain import plain
+from sweeper.config.settings import Trait, keys_that
+from sweeper.config.space_readers import RANGE_KEYS
 from sweeper.formatting import counted, printable
 
 _TIME_UNITS = ((3600, "h"), (60, "m"), (1, "s"))

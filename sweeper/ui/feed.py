@@ -18,7 +18,7 @@ from sweeper.access.reading import StudyReader, is_running
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.results import leaders_of
 from sweeper.config.readers import Invalid, show_size
-from sweeper.config.space import read_dimension
+from sweeper.config.space_readers import read_dimension
 from sweeper.coordinator.control import outlook
 from sweeper.errors import ConfigError
 from sweeper.formatting import printable

@@ -9,6 +9,7 @@ from sweeper import ConfigError, Sweeper
 from sweeper.access.reading import find_folder, recall
 from sweeper.cli import run_commands
 from sweeper.config.loading import settings_from
+from sweeper.config.setting_warnings import warnings_about
 
 SOURCE = "def objective(trial): return trial.seed + trial.params['x'] / 10"
 
@@ -54,7 +55,7 @@ def test_try_uses_each_override_or_refuses_it(swept, capsys):
 
 def test_resume_says_that_it_leaves_out_edits_to_the_config(swept):
     def warnings(**overrides):
-        return recall(find_folder(Path("demo.yaml")), overrides).settings.warnings()
+        return warnings_about(recall(find_folder(Path("demo.yaml")), overrides).settings)
 
     assert warnings() == []
     swept.config(SOURCE, space={"x": {"low": 1, "high": 9}}, enqueue={"x": 1}, n_trials=5)
@@ -75,7 +76,7 @@ def test_resume_says_that_it_leaves_out_edits_to_the_config(swept):
     ],
 )
 def test_a_setting_that_another_overrules_draws_a_warning(settings, warning):
-    (found,) = settings_from(settings, in_python=True).warnings()
+    (found,) = warnings_about(settings_from(settings, in_python=True))
     assert warning in found
 
 

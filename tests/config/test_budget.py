@@ -7,7 +7,8 @@ from sweeper.config.algorithms import Choice
 from sweeper.config.loading import settings_from
 from sweeper.config.names import direction_of
 from sweeper.config.script_values import left_out_of_defaults
-from sweeper.config.settings import BudgetSize
+from sweeper.config.setting_readers import BudgetSize
+from sweeper.config.setting_warnings import warnings_about
 
 BASE = """\
 objective: train.py:f
@@ -28,7 +29,7 @@ space: {opt: [adamw, sgd], momentum: {low: 0.5, high: 0.9, when: {opt: sgd}}}
 def test_a_budget_has_a_unit_and_lifts_the_other_defaults(load, written, budget):
     loaded = load(f"{BASE}budget: {written}\nmax_step: 9\ndefaults: {{momentum: '0.9'}}")
     assert (loaded.budget, loaded.n_trials, loaded.pruner) == (budget, None, Choice("none"))
-    assert (loaded.defaults, loaded.warnings()) == ({"momentum": 0.9, "opt": "sgd"}, [])
+    assert (loaded.defaults, warnings_about(loaded)) == ({"momentum": 0.9, "opt": "sgd"}, [])
     assert settings_from(json.loads(json.dumps(loaded.to_plain()))) == loaded
 
 
@@ -65,7 +66,7 @@ def test_warm_start_is_one_path_or_several(load):
 
 
 def test_a_misspelt_default_and_an_idle_max_step_are_warned_of(load):
-    misspelt, idle = load(BASE + "max_step: 9", {"defaults.optt": "sgd"}).warnings()
+    misspelt, idle = warnings_about(load(BASE + "max_step: 9", {"defaults.optt": "sgd"}))
     assert "`defaults` sets `optt`" in misspelt
     assert "no effect without `budget`" in idle
 

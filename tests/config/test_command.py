@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sweeper.config.algorithms import Choice
+from sweeper.config.setting_warnings import warnings_about
 from sweeper_workers.command.placeholders import expand, fill, names_in
 from sweeper_workers.protocol.job import Command, Metric
 
@@ -27,7 +28,7 @@ def test_a_command_is_split_as_a_shell_would(load, command):
     assert loaded.program() == Command(
         arguments=arguments, metrics=(Metric(name="loss"),), parameters=("lr",)
     )
-    assert (loaded.pruner, loaded.warnings()) == (Choice("none"), [])
+    assert (loaded.pruner, warnings_about(loaded)) == (Choice("none"), [])
 
 
 @pytest.mark.parametrize(
@@ -70,10 +71,12 @@ def test_torchrun_gets_a_gpu_for_each_rank(load, command, gpus):
 
 
 def test_an_unused_parameter_and_a_shared_output_folder_are_warned_of(load):
-    unused, shared = load(
-        "command: x {micro_batch} {grad_accum}\nmicro_batch_of: size\nn_jobs: 2\n"
-        "space: {lr: [1], size: [8]}"
-    ).warnings()
+    unused, shared = warnings_about(
+        load(
+            "command: x {micro_batch} {grad_accum}\nmicro_batch_of: size\nn_jobs: 2\n"
+            "space: {lr: [1], size: [8]}"
+        )
+    )
     assert "never uses `lr`" in unused
     assert "no {trial_dir}" in shared
 
@@ -105,14 +108,14 @@ def test_one_output_folder_for_all_trials_is_refused(folder, load, mistakes, nam
     text = f"command: x {{config_file}}\nbase_config: {name}\n"
     (line,) = mistakes(text)
     assert line.endswith(f"add `derived: {{{key}: trial_dir}}`")
-    assert not load(text + line.split("`")[-2]).warnings()
-    assert not load(text.replace("x {", "x --out {trial_dir} {")).warnings()
+    assert not warnings_about(load(text + line.split("`")[-2]))
+    assert not warnings_about(load(text.replace("x {", "x --out {trial_dir} {")))
 
 
 @pytest.mark.parametrize("value", ["null", "runs/${now}", "''"])
 def test_an_output_folder_that_the_script_makes_up_is_accepted(folder, load, value):
     (folder / "base.yaml").write_text(f"output_dir: {value}\ndata_dir: data")
-    assert not load("command: x {config_file}\nbase_config: base.yaml").warnings()
+    assert not warnings_about(load("command: x {config_file}\nbase_config: base.yaml"))
 
 
 @pytest.mark.parametrize(
@@ -175,20 +178,20 @@ def test_a_path_that_the_base_config_lacks_is_refused_if_it_looks_misspelt(folde
     text = "command: x {config_file}\nbase_config: base.json\n"
     first, second = mistakes(text + "space: {optimiser.lr: [1], beta: [1]}")
     assert "did you mean `optimizer.beta`?" in first and "did you mean `optimizer.lr`?" in second
-    assert load(text + "space: {dropout: [0]}").warnings() == [
+    assert warnings_about(load(text + "space: {dropout: [0]}")) == [
         "base.json has no `dropout`, so the key is added"
     ]
 
 
 def test_only_what_looks_like_a_misread_override_is_warned_of(load):
     space = "space: {a: [1, null], b: [x, true, 1e-5], c: [null]}\n"
-    (warning,) = load(space + "command: x +m.a={a} b={b} --c={c}").warnings()
+    (warning,) = warnings_about(load(space + "command: x +m.a={a} b={b} --c={c}"))
     assert "misread the choice null of `a`" in warning
 
 
 def test_a_parameter_wins_over_a_placeholder_of_its_name(load):
     loaded = load("space: {overrides: [1], config_file: [2], x: [3]}\ncommand: x {config_file}")
-    assert ["never uses" in warning for warning in loaded.warnings()] == [True, True]
+    assert ["never uses" in warning for warning in warnings_about(loaded)] == [True, True]
     assert expand("{overrides}", {"overrides": 1}, {"overrides": 1}) == ["1"]
 
 

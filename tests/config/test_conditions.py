@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sweeper.config.document import parse
+from sweeper.config.grid import grid_point_of, grid_points, grid_size
 from sweeper.config.loading import settings_from
-from sweeper.config.space import draw_params, grid_point_of, grid_points, grid_size, optional_names
+from sweeper.config.space import draw_params, optional_names
 from sweeper.errors import ConfigError
 from tests.project import needs_torch
 

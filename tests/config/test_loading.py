@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from sweeper.config.algorithms import Choice
 from sweeper.config.loading import load_config, parse_assignments, settings_from
 from sweeper.config.readers import show_size
+from sweeper.config.setting_warnings import warnings_about
 from sweeper.config.settings import KEYS, Settings
 from sweeper.errors import ConfigError
 from sweeper_workers.protocol.job import Reference
@@ -229,7 +230,7 @@ def test_the_plain_form_describes_objects_the_same_on_every_run():
 
 def test_likely_slips_are_warned_of():
     loaded = keywords(space={"depth": [1, "None"]}, enqueue=[{"dept": 1, "lr": 0.1}])
-    slip, none = loaded.warnings()
+    slip, none = warnings_about(loaded)
     assert "did you mean `depth`" in slip
     assert "write `null`" in none
 

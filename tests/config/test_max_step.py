@@ -5,6 +5,7 @@ import json
 import pytest
 
 from sweeper.config.loading import settings_from
+from sweeper.config.setting_warnings import warnings_about
 
 START = """command: x {overrides}
 budget: 5x
@@ -69,7 +70,7 @@ def test_a_length_that_cannot_be_a_step_is_one_mistake(mistakes, text, message):
 
 
 def test_a_min_step_that_spares_every_trial_or_none_is_warned_of(load):
-    (warning,) = load(f"{START}max_step: epochs\nmin_step: 6").warnings()
+    (warning,) = warnings_about(load(f"{START}max_step: epochs\nmin_step: 6"))
     assert "a training of 6 steps always runs to its end" in warning
-    (warning,) = load("command: x\nmin_step: 6").warnings()
+    (warning,) = warnings_about(load("command: x\nmin_step: 6"))
     assert "no effect without a `budget` or a `pruner`" in warning

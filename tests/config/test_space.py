@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from sweeper.config.loading import settings_from
-from sweeper.config.space import read_dimension
+from sweeper.config.space_readers import read_dimension
 from sweeper.errors import ConfigError
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -14,7 +14,10 @@ pytest.importorskip("hydra")
 from omegaconf import OmegaConf
 
 from sweeper.cli import hydra_sweeper
-from sweeper.config.space import grid_points, grid_size, read_dimension, real_values
+from sweeper.config.grid import grid_points, grid_size
+from sweeper.config.setting_warnings import warnings_about
+from sweeper.config.space import real_values
+from sweeper.config.space_readers import read_dimension
 from tests.project import wait_until
 
 APPLICATION = """
@@ -412,14 +415,14 @@ def test_hydras_sweeps_become_dimensions(start, project):
         "f": [1, 2, 3, 4, 5, 6],
         "model": ["large", "small"],
     }
-    assert not settings.warnings()
+    assert not warnings_about(settings)
 
 
 def test_a_range_says_where_it_differs_from_the_optuna_plugin(start):
     settings = start("lr=range(2, 5)")
     assert space_of(settings)["lr"]["high"] == 4
-    assert "ends at 4" in settings.warnings()[0]
-    assert not start("lr=range(2, 5)", *keys(sampler="grid")).warnings()
+    assert "ends at 4" in warnings_about(settings)[0]
+    assert not warnings_about(start("lr=range(2, 5)", *keys(sampler="grid")))
 
 
 @pytest.mark.parametrize("name", ["gp", "qmc"])
@@ -444,7 +447,7 @@ def test_a_file_for_the_optuna_plugin_moves_over(start):
     assert plain["sampler"] == {"name": "tpe", "n_startup_trials": 10}
     assert (plain["seed"], plain["direction"], plain["n_trials"]) == (1234, "maximize", 20)
     assert list(plain["space"]) == ["lr", "model.width"]
-    assert not settings.warnings()
+    assert not warnings_about(settings)
 
     # The command line fixes one parameter and replaces another, and nothing of that is shared.
     changes = ("lr=0.5", "++model.width=1,2", *keys(study_name="demo", n_trials=3, fresh="true"))
@@ -475,7 +478,7 @@ def test_the_older_forms_of_that_plugin_move_over_too(start):
     assert (settings.to_plain()["sampler"], settings.seed) == ("nsga2", 3)
     assert space_of(settings)["model.width"] == [1, 2]
     assert shared_arguments(settings) == ["note=fixed", "search=it"]
-    assert "max_failure_rate" in settings.warnings()[0]
+    assert "max_failure_rate" in warnings_about(settings)[0]
 
 
 def test_an_option_on_the_command_line_keeps_the_algorithms_name(start):
@@ -554,7 +557,7 @@ def test_every_setting_is_a_key_with_no_plus(start):
 
 def test_settings_of_hydra_that_have_no_effect_are_named(start, project):
     project.write("conf/hydra/launcher/cluster.yaml", "partition: gpu")
-    launcher, subdir = start("hydra/launcher=cluster", "hydra.sweep.subdir=x").warnings()
+    launcher, subdir = warnings_about(start("hydra/launcher=cluster", "hydra.sweep.subdir=x"))
     assert launcher.startswith("hydra/launcher=cluster is not used")
     assert subdir.startswith("hydra.sweep.subdir is not used")
 

@@ -16,7 +16,7 @@ from sweeper.analysis.explanation import Explanation, prediction_of
 from sweeper.analysis.next_space import further
 from sweeper.cli import app
 from sweeper.config.loading import load_config
-from sweeper.config.space import read_dimension
+from sweeper.config.space_readers import read_dimension
 from sweeper.views.report.data import explanation_data
 from sweeper.views.summary import print_summary
 from tests.search import test_scaling

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from sweeper.config.readers import Invalid
+from sweeper.config.setting_warnings import warnings_about
 from sweeper.config.wandb_parameters import read_any_dimension, read_parameter
 
 DRAWS = 1500
@@ -179,7 +180,7 @@ def test_a_parameter_that_fits_no_form_names_its_line_and_the_fix(mistakes, entr
     ],
 )
 def test_a_parameter_that_may_surprise_is_warned_of(load, entry, message):
-    (warning,) = load(sweep_file(entry)).warnings()
+    (warning,) = warnings_about(load(sweep_file(entry)))
     assert message in warning
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from sweeper.config.algorithms import Choice, make_pruner
 from sweeper.config.loading import load_config, read_values
+from sweeper.config.setting_warnings import warnings_about
 from sweeper_workers.protocol.job import Metric
 
 HEAD = "method: random\nmetric: {name: loss}\nparameters: {lr: {value: 1}}\n"
@@ -36,7 +37,7 @@ def test_a_sweep_file_becomes_settings(load):
     assert settings.metric == (Metric(name="val/top 1", reduce="best"),)
     assert settings.command == ("python", "train.py", "${args}")
     assert list(settings.space) == ["model.depth", "optimizer.adam.beta"]
-    assert settings.warnings() == []
+    assert warnings_about(settings) == []
 
 
 def test_there_is_no_limit_without_a_run_cap(load):
@@ -58,7 +59,7 @@ def test_overrides_change_the_file_or_add_settings(load):
     assert (settings.n_trials, settings.n_jobs, settings.pruner) == (3, 2, Choice("median"))
     assert (settings.metric[0].name, settings.direction) == ("acc", ("maximize",))
     assert settings.to_plain()["space"] == {"lr": [2], "depth": [1]}
-    assert settings.warnings() == []
+    assert warnings_about(settings) == []
 
 
 def test_an_objective_can_take_the_place_of_the_program(load):
@@ -122,7 +123,7 @@ def test_bayes_and_hyperband_need_a_metric(mistakes, assignment):
     ],
 )
 def test_nothing_is_dropped_in_silence(load, text, message):
-    (warning,) = load(FILE + text).warnings()
+    (warning,) = warnings_about(load(FILE + text))
     assert message in warning
 
 
@@ -135,7 +136,7 @@ def test_nothing_is_dropped_in_silence(load, text, message):
     ],
 )
 def test_likely_slips_are_warned_of(load, assignment, message):
-    (warning,) = load(FILE, assignment).warnings()
+    (warning,) = warnings_about(load(FILE, assignment))
     assert message in warning
 
 

@@ -15,7 +15,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sweeper.access.snapshot import TrialSnapshot
-from sweeper.config.settings import BudgetSize, Settings
+from sweeper.config.setting_readers import BudgetSize
+from sweeper.config.settings import Settings
 from sweeper.formatting import show_params
 from sweeper.launchers.base import Crowded
 from sweeper.scheduler import messages as m

@@ -7,8 +7,9 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from sweeper.config.grid import grid_point_of, grid_points, grid_size
 from sweeper.config.settings import Settings
-from sweeper.config.space import Choices, Space, grid_point_of, grid_points, grid_size, real_values
+from sweeper.config.space import Choices, Space, real_values
 from sweeper.scheduler import messages as m
 from sweeper.scheduler import policy as p
 from sweeper.scheduler.specs import SEARCH, TrialSpec

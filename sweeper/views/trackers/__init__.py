@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from sweeper.errors import ConfigError
 
 if TYPE_CHECKING:
-    from sweeper.config.settings import Tracker
+    from sweeper.config.setting_readers import Tracker
     from sweeper.views.events import View
 
 

@@ -19,7 +19,7 @@ from typing import IO
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.answer import Answer, basis_of
-from sweeper.config.settings import Tracker
+from sweeper.config.setting_readers import Tracker
 from sweeper.study.record import Outcome
 from sweeper.views.event_lines import budget_spent
 from sweeper.views.events import (

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from sweeper.config.settings import Tracker
+from sweeper.config.setting_readers import Tracker
 from sweeper.errors import ConfigError
 from sweeper.views.trackers import tracker_views
 
