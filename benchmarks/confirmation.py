@@ -79,7 +79,6 @@ def simulate(world: World, sweeps: int = 1000) -> Rates:
             seeds=tuple(range(world.seeds)),
             minimize=True,
             further_seeds=tuple(range(world.seeds, world.seeds + further)),
-            searched=searched,
         )
         ended: dict[Run, float | None] = {}
         while missing := (state := Confirmation(plan, ended)).missing():

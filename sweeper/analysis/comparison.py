@@ -84,14 +84,6 @@ def is_constant(values: Sequence[float | None]) -> bool:
     return len(set(values)) == 1
 
 
-def are_copies(repeats: int, values: int) -> bool:
-    """Whether this many exact repeats, of this many different values, are more than chance.
-
-    A coarse metric may tie by chance, but hardly with several different values.
-    """
-    return (repeats >= 2 and values >= 3) or (repeats >= 4 and values >= 2)
-
-
 def compare(
     winner: Losses, other: Losses, tail: float, rivals: Sequence[Losses] = ()
 ) -> Comparison:

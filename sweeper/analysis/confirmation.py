@@ -12,14 +12,13 @@ import math
 import random
 import statistics
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from sweeper.analysis.comparison import (
     ERROR_RATE,
     Comparison,
     Estimate,
-    are_copies,
     compare,
     estimate,
     finished,
@@ -57,8 +56,6 @@ class ConfirmationPlan:
     minimize: bool
     further_seeds: tuple[int, ...] = ()
     """For the close candidates of an unclear verdict, as far as dropping others has saved runs."""
-    searched: Mapping[int, float] = field(default_factory=dict)
-    """Each candidate's value in the search, which only serves to notice a run that copies it."""
     compare: str | None = None
     """The parameter whose values the candidates stand for. Each then runs every seed."""
 
@@ -108,10 +105,11 @@ class Standings:
         return against if comparison.verdict == "worse" or keeps_defaults else self.winner
 
     @property
-    def ignores_seed(self) -> bool:
-        """Whether the seed made no difference to the two that are compared."""
-        pair = filter(None, (self.winner, self.against))
-        return None not in self.winner.values and all(is_constant(one.values) for one in pair)
+    def may_ignore_seed(self) -> bool:
+        """Whether no candidate's value changed with the seed. Coarse values can do so by chance."""
+        return None not in self.winner.values and all(
+            is_constant(each.values) for each in self.candidates
+        )
 
 
 def fresh_seeds(key: object, count: int, used: Container[int]) -> tuple[int, ...]:
@@ -146,9 +144,6 @@ class Confirmation:
         self._seeds: tuple[int, ...]
         self._take_seeds(plan.seeds)
         self._dropped = set[int]() if plan.compare else self._behind()
-        if count := self._seeds_that_show_copies():
-            self._seeds, self._dropped = plan.seeds[:count], set()
-            return
         begun = {*ended, *under_way}
         used = sum(Run(number, seed) in begun for number in plan.candidates for seed in plan.seeds)
         self._add_further_seeds(saved=plan.most_runs - used)
@@ -206,19 +201,6 @@ class Confirmation:
                 self._sign * value if value is not None and abs(value) < _LARGEST_LOSS else None
                 for value in map(self._ended.get, runs)
             ]
-
-    def _seeds_that_show_copies(self) -> int | None:
-        """How many seeds are enough to show that the seed changes nothing. None if it does."""
-        losses = self._losses
-        if not all(is_constant(each) and None not in each for each in losses.values()):
-            return None
-        searched = {number: self._sign * value for number, value in self._plan.searched.items()}
-        repeats = [searched.get(number) == each[0] for number, each in losses.items()]
-        values = len({each[0] for each in losses.values()})
-        for count in range(1 if all(repeats) else 2, len(self._seeds)):
-            if are_copies(sum(repeats) + (count - 1) * len(losses), values):
-                return count
-        return None
 
     def _behind(self) -> set[int]:
         """Only a stable candidate can put another out, so one that fails later brings it back."""

@@ -38,7 +38,6 @@ def store_plan(runs: optuna.Study, plan: ConfirmationPlan) -> None:
         "defaults": plan.defaults,
         "seeds": plan.seeds,
         "further_seeds": plan.further_seeds,
-        "searched": list(plan.searched.items()),
         "compare": plan.compare,
     }
     internals.set_system_attr(runs, _PLAN_KEY, stored)
@@ -53,7 +52,6 @@ def stored_plan(runs: StudySnapshot) -> ConfirmationPlan | None:
         seeds=tuple(stored["seeds"]),
         minimize=runs.directions[0] == "minimize",
         further_seeds=tuple(stored.get("further_seeds", ())),
-        searched=dict(stored.get("searched", ())),
         compare=stored.get("compare"),
     )
 
@@ -301,17 +299,19 @@ class Confirmed:
 
     def _next_step(self) -> Iterator[str]:
         comparison = self.result.comparison
-        if self.result.ignores_seed:
-            fix = "Seed the training with it"
+        if self.result.may_ignore_seed:
+            fix = "seed the training with it"
             if self.study.settings.get("command"):
                 start = "`run(allow_changes=True)`"
                 start = start if self.study.in_python else "`sweep start CONFIG --allow-changes`"
-                fix = f"Pass it as `{{seed}}` in `command`, store that with {start}"
+                fix = f"pass it as `{{seed}}` in `command`, store that with {start}"
             yield (
-                "Every seed gave the very same value, so the objective ignores `trial.seed`, and"
-                f" how sure this is cannot be told. {fix}, and then run"
-                f" `{way_to_confirm(self.study)}`."
+                "Every seed gave the very same value, so how sure this is cannot be told. Either"
+                " the metric is too coarse to show a difference, or the objective ignores"
+                f" `trial.seed`. If it does, {fix}, and then run `{way_to_confirm(self.study)}`."
             )
+        elif comparison.gain and not comparison.gain.interval:
+            yield "Both gave the same value on every seed, so how sure this is cannot be told."
         elif more := comparison.more_seeds:
             again = way_to_confirm(self.study, len(self.result.seeds) + more)
             yield f"About {counted(more, 'more seed')} would settle it: {again}"

@@ -310,11 +310,8 @@ class Confirming:
         seeds, further = self._seeds(study, earlier, asked.seeds, len(candidates))
         compare = study.settings.get("compare")
         further = () if compare else further
-        searched = {
-            t.number: t.values[0] for t in study.trials if t.values and t.number in candidates
-        }
         minimize = study.directions[0] == "minimize"
-        return ConfirmationPlan(finalists, defaults, seeds, minimize, further, searched, compare)
+        return ConfirmationPlan(finalists, defaults, seeds, minimize, further, compare)
 
     def _seeds(
         self, study: StudySnapshot, earlier: StudySnapshot | None, count: int, candidates: int
@@ -349,7 +346,7 @@ class Confirming:
         sources = {run.source.version(), *(each.record.source for each in runs.values())} - {None}
         # An edit leaves a finished verdict alone, unless that asked for the seed to be used.
         result = confirmed.state_of(plan, runs).result()
-        is_edited = len(sources) > 1 and (not result or result.ignores_seed)
+        is_edited = len(sources) > 1 and (not result or result.may_ignore_seed)
         changes = program_changes(manifest, run.opened.settings, run.program.origin, run.opened.cwd)
         return "the objective has changed since some of its runs" if is_edited or changes else None
 

@@ -129,9 +129,9 @@ def test_an_answer_with_a_failed_seed_has_no_mean(sweeps, capsys):
     assert "from a single run, and 1 seed failed" in capsys.readouterr().out
 
 
-def test_a_cheap_objective_that_ignores_its_seed_is_repeated_once(sweeps, capsys):
+def test_a_cheap_objective_that_ignores_its_seed_gets_no_certainty(sweeps, capsys):
     sweeps.run(lambda t: t.suggest_float("x", -10, 10), **search(4, 5, 6, confirm=True))
-    assert len(sweeps.runs) == 4 and status_json(sweeps.study)["best"]["defaults"]
+    assert status_json(sweeps.study)["best"]["defaults"]
     assert "ignores `trial.seed`" in capsys.readouterr().out
     sweeps.edit("seeded")
     assert sweeps.sweeper(objective, **search(4, 5, 6)).confirm()["verdict"] == "worse"

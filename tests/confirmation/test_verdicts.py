@@ -22,11 +22,11 @@ from tests.views.staging import Stage
 STEADY = [1.0, 1.2, 0.9, 1.1, 1.0]
 
 
-def confirm(table, defaults=None, minimize=True, searched=None):
+def confirm(table, defaults=None, minimize=True):
     """Runs the policy over a table of each candidate's values. Those after five are further."""
     seeds = tuple(range(len(table[1])))
     finalists = tuple(number for number in table if number != defaults)
-    plan = ConfirmationPlan(finalists, defaults, seeds[:5], minimize, seeds[5:], searched or {})
+    plan = ConfirmationPlan(finalists, defaults, seeds[:5], minimize, seeds[5:])
     ended = {}
     while missing := Confirmation(plan, ended).missing():
         assert Confirmation(plan, ended).result() is None
@@ -147,14 +147,21 @@ def test_a_failed_run_ranks_last_and_leaves_no_gain_to_state(winner, defaults, v
     assert (comparison.verdict, comparison.gain) == (verdict, None)
 
 
-@pytest.mark.parametrize(("searched", "runs"), [({1: 0.1, 2: 0.2, 3: 0.3, 0: 9.0}, 1), ({}, 2)])
-def test_seeds_that_change_nothing_end_after_one_repeat_and_give_no_certainty(searched, runs):
-    table = {1: [0.1] * 5, 2: [0.2] * 5, 3: [0.3] * 5, 0: [9.0] * 5}
-    result = confirm(table, 0, searched=searched)
-    assert set(runs_made(result).values()) == {runs}
-    assert result.ignores_seed and result.comparison.verdict == "unclear"
+def test_seeds_that_change_nothing_give_no_certainty():
+    result = confirm({1: [0.1] * 5, 2: [0.2] * 5, 3: [0.3] * 5, 0: [9.0] * 5}, 0)
+    assert result.may_ignore_seed and result.comparison.verdict == "unclear"
     assert result.comparison.gain.interval is None and result.winner.estimate.interval is None
     assert not any(one.dropped for one in result.candidates)
+
+
+def test_values_that_tie_on_the_first_seeds_do_not_end_a_confirmation():
+    table = {1: [0.9, 0.9, 0.91, 0.89, 0.9], 0: [0.8, 0.8, 0.8, 0.81, 0.79]}
+    result = confirm(table, 0, minimize=False)
+    assert runs_made(result) == {1: 5, 0: 5} and result.comparison.verdict == "better"
+
+
+def test_one_finalist_that_follows_the_seed_shows_that_it_is_used():
+    assert not confirm({1: [0.1] * 5, 2: STEADY, 0: [9.0] * 5}, 0).may_ignore_seed
 
 
 def test_gaps_that_are_equal_by_chance_give_no_certainty():
@@ -250,6 +257,6 @@ def test_runs_may_end_in_any_order(rng, finalists, seeds, has_defaults):
     for candidate in result.candidates:
         own = [ended[run] for seed in result.seeds if (run := Run(candidate.number, seed)) in ended]
         assert list(candidate.values) == own
-        assert len(own) >= seeds or candidate.dropped or result.ignores_seed
-    assert len(result.to_use.values) >= seeds or result.ignores_seed or len(result.seeds) > seeds
+        assert len(own) >= seeds or candidate.dropped
+    assert len(result.to_use.values) >= seeds or len(result.seeds) > seeds
     assert sum(len(candidate.values) for candidate in result.candidates) == len(ended)

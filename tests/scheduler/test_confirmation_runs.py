@@ -133,13 +133,13 @@ def training(curve, seconds=60):
     return objective
 
 
-@pytest.mark.parametrize(("steps", "n_runs"), [(3, 1), (1, 3)])
+@pytest.mark.parametrize(("steps", "n_runs"), [(9, 1), (1, 6)])
 def test_runs_that_are_copies_stop_the_confirmation_and_the_advice_works(sweeps, steps, n_runs):
-    unseeded = training(lambda x, seed: [x + 1 / step for step in range(1, steps + 1)])
+    unseeded = training(lambda x, seed: [(x + 1) ** -1.3 / step for step in range(1, steps + 1)])
     assert "\n  --seed {seed}\n" in sweeps.doubt(unseeded, **COMMAND)
     assert [run.outcome for run in sweeps.runs] == ["doubted"] * n_runs
     trials = sweeps.run(noisy, **COMMAND | {"command": "python train.py {x} --seed {seed}"})
-    assert len(trials) == 3 and not read_confirmed(sweeps.study).result.ignores_seed
+    assert len(trials) == 3 and not read_confirmed(sweeps.study).result.may_ignore_seed
 
 
 @pytest.mark.parametrize(

@@ -2,38 +2,45 @@
 
 from __future__ import annotations
 
+import math
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.analysis.comparison import are_copies
-from sweeper.analysis.confirmation import Run
+from sweeper.analysis.confirmation import ConfirmationPlan, Run
 from sweeper.config.settings import Settings
 from sweeper.formatting import show_values
 
 _SECONDS_WORTH_SAVING = 20
-"""A cheap objective may well have no randomness. Its confirmation ends as soon as each
-candidate has been repeated, with a verdict that says that the seed did nothing."""
+"""A cheap objective may well have no randomness. Its confirmation runs to the end, and the verdict
+says that every seed gave the same value."""
+_TIES_BY_CHANCE = 8
+"""A training that follows its seed may repeat this many values exactly, as an accuracy does."""
 
 
 def check_seed(
-    settings: Settings, searched: StudySnapshot, runs: Mapping[Run, TrialSnapshot], missing: int
+    settings: Settings,
+    plan: ConfirmationPlan,
+    searched: StudySnapshot,
+    runs: Mapping[Run, TrialSnapshot],
 ) -> Iterator[str]:
-    """What to tell the user if the ended `runs` are copies, and the `missing` ones would be too."""
+    """What to tell the user if the ended `runs` are copies, and the missing ones would be too."""
     finalists = {trial.number: trial for trial in searched.trials}
     first: dict[int, TrialSnapshot] = {}
-    copies: list[tuple[Run, TrialSnapshot]] = []
+    copies: dict[Run, TrialSnapshot] = {}
     for run, trial in runs.items():
         earlier = first.setdefault(run.candidate, trial)
         if _is_copy(trial, finalists[run.candidate] if earlier is trial else earlier):
-            copies.append((run, trial))
+            copies[run] = trial
         elif earlier is not trial:
             return
-    values = {value for _, t in copies for value in (*t.reports.values(), *(t.values or ()))}
-    # A command without {seed} is as telling as one more copy.
-    if not copies or not are_copies(len(copies) + bool(settings.seed_warnings()), len(values)):
+    # One candidate may have no randomness while the others do. That is unlikely without {seed}.
+    uncopied = {*plan.candidates} - {run.candidate for run in copies}
+    if (uncopied and not settings.seed_warnings()) or _ties([*copies.values()]) <= _TIES_BY_CHANCE:
         return
-    if missing * statistics.fmean(t.seconds or 0 for _, t in copies) < _SECONDS_WORTH_SAVING:
+    seconds = statistics.fmean(trial.seconds or 0 for trial in copies.values())
+    if (plan.most_runs - len(runs)) * seconds < _SECONDS_WORTH_SAVING:
         return
     fix = "Seed the training with `trial.seed`."
     if settings.seed_warnings():
@@ -43,7 +50,7 @@ def check_seed(
     fix += "\nIf the training has no randomness, it needs no `confirm`."
     shown = "".join(
         f"  trial {run.candidate} on seed {run.seed}: {show_values(trial.values or ())} again\n"
-        for run, trial in copies
+        for run, trial in copies.items()
     )
     yield f"the training ignores its seed, so the confirmation only repeats runs:\n{shown}{fix}"
 
@@ -51,3 +58,20 @@ def check_seed(
 def _is_copy(one: TrialSnapshot, other: TrialSnapshot) -> bool:
     same_curve = all(other.reports.get(step, value) == value for step, value in one.reports.items())
     return bool(one.values) and one.values == other.values and same_curve
+
+
+def _ties(copies: Sequence[TrialSnapshot]) -> int:
+    """Each different value counts once, since a coarse result may come up on seed after seed.
+
+    A result that is not coarse counts again for each run that repeats it.
+    """
+    results = [trial.values[0] for trial in copies if trial.values]
+    values = {*results, *(value for trial in copies for value in trial.reports.values())}
+    return len(values) + sum(not _is_coarse(result) for result in results)
+
+
+def _is_coarse(value: float) -> bool:
+    """Whether it was rounded, or could be a share of few examples, even as a 32-bit float."""
+    if float(f"{value:.6g}") == value:
+        return True
+    return math.isclose(Fraction(value).limit_denominator(1000), value, rel_tol=2e-7)

@@ -94,8 +94,7 @@ class ConfirmationRuns(p.Policy):
             )
             yield m.Failed(Doubt(told, [id]))
         assert self._planned
-        left = self._planned.plan.most_runs - len(runs)
-        for told in check_seed(self._settings, self._planned.searched, runs, left):
+        for told in check_seed(self._settings, self._planned.plan, self._planned.searched, runs):
             ids = [TrialId(CONFIRMATION, run.number) for run in runs.values()]
             yield m.Failed(Doubt(told, ids))
 
