@@ -20,9 +20,9 @@ from search_own import Budgeted
 from search_tasks import Run
 
 from sweeper.access.snapshot import snapshot_trial
-from sweeper.analysis.compared import judge
-from sweeper.analysis.comparison import estimate
-from sweeper.analysis.confirmation import Candidate
+from sweeper.analysis.compared_values import judge
+from sweeper.analysis.paired_statistics import estimate
+from sweeper.analysis.standings import Candidate
 from sweeper.analysis.tuning import Tuning
 from sweeper.config.algorithms import Choice, make_sampler
 

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sweeper.analysis.confirmation import Confirmation, ConfirmationPlan, Run, most_further_seeds
+from sweeper.analysis.standings import ConfirmationPlan, ConfirmationState, Run, most_further_seeds
 
 Noise = Callable[[random.Random], float]
 """Draws with a mean of 0, and a standard deviation of 1 unless its name says otherwise."""
@@ -81,7 +81,7 @@ def simulate(world: World, sweeps: int = 1000) -> Rates:
             further_seeds=tuple(range(world.seeds, world.seeds + further)),
         )
         ended: dict[Run, float | None] = {}
-        while missing := (state := Confirmation(plan, ended)).missing():
+        while missing := (state := ConfirmationState(plan, ended)).missing():
             # The policy looks after every run, and so does this from the third seed on.
             for run in [run for run in missing if run.seed < 2] or missing[:1]:
                 noise = (run.candidate == DEFAULTS and world.noise_of_defaults) or world.noise

@@ -12,10 +12,10 @@ import optuna
 
 from sweeper.access.reading import find_folder, read_study, stored_study
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.analysis.compared import Compared
-from sweeper.analysis.confirmation import Candidate
-from sweeper.analysis.confirmed import Confirmed, read_confirmed
+from sweeper.analysis.compared_values import Compared
 from sweeper.analysis.results import Leaders, jsonable, ranked_trials, result_json
+from sweeper.analysis.standings import Candidate
+from sweeper.analysis.verdict import Confirmed, read_confirmed
 from sweeper.errors import ConfigError
 from sweeper.formatting import counted
 from sweeper.storage.best_trial import set_best_trial

@@ -51,8 +51,8 @@ _REFERENCES = 8
 
 
 @dataclass(frozen=True)
-class Estimate:
-    """An estimate with its 90% interval."""
+class Quantiles:
+    """The median of an uncertain number, between the ends of its 90% interval."""
 
     low: float
     middle: float
@@ -66,10 +66,10 @@ class Effect:
     distribution: BaseDistribution
     good: tuple[Any, ...]
     """The good choices, or the two ends of the good range."""
-    importance: Estimate | None = None
+    importance: Quantiles | None = None
     matters: bool = False
     at_edge: Literal["low", "high"] | None = None
-    curve: Sequence[tuple[Any, Estimate]] = ()
+    curve: Sequence[tuple[Any, Quantiles]] = ()
     """The result along the parameter, with the others as in the best trial."""
 
     @classmethod
@@ -82,7 +82,7 @@ class Effect:
 @dataclass(frozen=True)
 class Effects:
     parameters: Mapping[str, Effect]
-    gain: Estimate | None = None
+    gain: Quantiles | None = None
     """From doubling the budget. It is positive, whichever way the study goes."""
     results: Mapping[int, float] = field(default_factory=dict)
     """By number, the result or predicted result of each trial that counts. Failed is infinite."""
@@ -149,8 +149,8 @@ class _Slices:
         rows = np.array([row for _, row in having])
         values, positions = _grid(distribution)
         losses = self._posterior.losses_of(self._along(column, rows[:1]))
-        curve = [(v, _estimate(self._sign * each)) for v, each in zip(values, losses, strict=True)]
-        importance, whole = _estimate(self._shares[column]), Effect.unknown(distribution).good
+        curve = [(v, _quantiles(self._sign * each)) for v, each in zip(values, losses, strict=True)]
+        importance, whole = _quantiles(self._shares[column]), Effect.unknown(distribution).good
         if (chance := self._posterior.has_effect[column]) < SURE:
             is_likely = chance >= LIKELY and self._posterior.any_has_effect >= SURE
             known = importance if is_likely or importance.high < SMALL else None
@@ -176,7 +176,7 @@ class _Slices:
         good = min(values[first], own), max(values[last], own)
         return Effect(distribution, good, importance, True, edge, curve)
 
-    def gain(self, seen: Array) -> Estimate:
+    def gain(self, seen: Array) -> Quantiles:
         """Part of what the best trial lacks to the best settings in the space."""
         posterior, row = self._posterior, self._ranked[0][1][None]
         level = posterior.levels_at(row)[0]
@@ -191,7 +191,7 @@ class _Slices:
             gap = np.minimum(gap, now.clip(finite.min()) + 1)
         gap[gap < 1e-9 * np.abs(now)] = 0  # That much is rounding.
         found = np.random.default_rng(0).uniform(*FOUND, len(now)).clip(0)
-        return _estimate(found * np.minimum(gap, np.quantile(gap, WITHIN_REACH)))
+        return _quantiles(found * np.minimum(gap, np.quantile(gap, WITHIN_REACH)))
 
     def _behind(self, column: int, rows: Array) -> Array:
         """How far each value's level is from the best value's. The rows are trials, best first."""
@@ -223,5 +223,5 @@ def _grid(distribution: Any) -> tuple[list[Any], Array]:
     return values, np.array([position_of(distribution, value) for value in values])
 
 
-def _estimate(samples: Array) -> Estimate:
-    return Estimate(*np.quantile(samples, INTERVAL).tolist())
+def _quantiles(samples: Array) -> Quantiles:
+    return Quantiles(*np.quantile(samples, INTERVAL).tolist())

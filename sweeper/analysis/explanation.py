@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from sweeper.access.reading import read_study
 from sweeper.access.snapshot import StudySnapshot
 from sweeper.analysis.answer import Answer
-from sweeper.analysis.effects import FEWEST_TRIALS, Effect, Estimate, effects_of
+from sweeper.analysis.effects import FEWEST_TRIALS, Effect, Quantiles, effects_of
 from sweeper.analysis.next_space import further, next_space, rounded, space_lines
 from sweeper.analysis.results import jsonable
 from sweeper.analysis.tried_space import TriedSpace
@@ -76,7 +76,7 @@ class Explanation:
             }
             for name, effect in self.parameters.items()
         }
-        gain = Estimate(0.0, 0.0, 0.0) if self._is_exhausted else self.gain
+        gain = Quantiles(0.0, 0.0, 0.0) if self._is_exhausted else self.gain
         more = {"gain": gain and gain.middle, "interval": gain and [gain.low, gain.high]}
         told: dict[str, Any] = jsonable({"parameters": parameters, "more_budget": more})
         return told

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sweeper.access.reading import find_folder, read_study, recall
-from sweeper.analysis.confirmed import way_to_confirm
+from sweeper.analysis.finalists import way_to_confirm
 from sweeper.config.loading import load_config, parse_assignments
 from sweeper.errors import ConfigError
 from sweeper.running import single_trial

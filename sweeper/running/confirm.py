@@ -14,12 +14,20 @@ from sweeper.access.history import program_changes
 from sweeper.access.opening import OpenStudy, disk_errors, open_study
 from sweeper.access.reading import read_study
 from sweeper.access.snapshot import State, StudySnapshot, TrialSnapshot
-from sweeper.analysis import confirmed
 from sweeper.analysis.answer import Answer
-from sweeper.analysis.confirmation import ConfirmationPlan, fresh_seeds, most_further_seeds
-from sweeper.analysis.confirmation import Run as RunOnSeed
-from sweeper.analysis.confirmed import Confirmed
+from sweeper.analysis.finalists import (
+    choose_candidates,
+    runs_expected,
+    runs_of,
+    state_of,
+    store_plan,
+    stored_plan,
+    way_to_confirm,
+)
 from sweeper.analysis.results import group_failures, ranked_trials
+from sweeper.analysis.standings import ConfirmationPlan, fresh_seeds, most_further_seeds
+from sweeper.analysis.standings import Run as RunOnSeed
+from sweeper.analysis.verdict import Confirmed, read_confirmed
 from sweeper.config.algorithms import Choice
 from sweeper.config.readers import Invalid
 from sweeper.config.setting_readers import Confirm, read_confirm
@@ -113,7 +121,7 @@ def confirm_ended_study(
         doubt = None
         if isinstance(shutdown.error, Doubt):
             is_automatic = settings.confirm or program.in_python
-            then = "" if is_automatic else f", and then `{confirmed.way_to_confirm(study)}`"
+            then = "" if is_automatic else f", and then `{way_to_confirm(study)}`"
             doubt = run.withdraw_doubted(shutdown.error, then)
         if shutdown.storage_is_lost or not confirming.end(quietly=bool(doubt)):
             if doubt:
@@ -127,7 +135,7 @@ def confirm_ended_study(
             write_report(study)
             remember_listing(study)
         _tell_trackers(run, study)
-    return confirmed.read_confirmed(study)
+    return read_confirmed(study)
 
 
 def _tell_trackers(run: Run, study: StudySnapshot) -> None:
@@ -191,15 +199,15 @@ class Confirming:
         if not self._store:
             return self._has_begun
         store, self._store, study = self._store, None, self._search()
-        plan = confirmed.stored_plan(runs := store.snapshot("running"))
+        plan = stored_plan(runs := store.snapshot("running"))
         assert plan
         self._runs, shutdown = runs, self._run.scheduler.shutdown
-        is_whole = not confirmed.state_of(plan, confirmed.runs_of(runs.trials)).missing()
+        is_whole = not state_of(plan, runs_of(runs.trials)).missing()
         self._state = "finished" if is_whole else shutdown.state(work_left=True)
         if self._is_shown:
             store.show(events.SweepEnded(replace(runs, state=self._state)))
         if not (is_whole or quietly):
-            store.show(events.Notice(f"To go on: {confirmed.way_to_confirm(study)}", False))
+            store.show(events.Notice(f"To go on: {way_to_confirm(study)}", False))
         if is_whole:  # Dropped finalists and further seeds have changed the number of runs.
             with suppress(OSError):
                 settings = {**self._opened.manifest.settings, "n_trials": runs.spent}
@@ -215,7 +223,7 @@ class Confirming:
             for group in group_failures(self._runs.trials)[:1]:
                 reason = group.example.record.reason
                 told += f"; {len(group.trials)} ended as {group.outcome}: {reason}"
-            again = confirmed.way_to_confirm(self._search())
+            again = way_to_confirm(self._search())
             raise SweepFailed(f"{told}\nOnce that is mended: {again}", self._runs.study)
 
     def _begin(self) -> list[m.Event]:
@@ -229,18 +237,18 @@ class Confirming:
         earlier = read_study(folder.path) if folder.manifest.exists() else None
         if not (asked := self._within_the_time(self._asked(earlier), study, earlier)):
             told = "the time of `budget` is over, so the result is not confirmed; to confirm it"
-            run.bus.warn(f"{told}: {confirmed.way_to_confirm(study)}")
+            run.bus.warn(f"{told}: {way_to_confirm(study)}")
             return []
         plan = self._plan(study, earlier, asked)
         if why_anew := earlier and self._why_of_no_use(earlier, plan):
             earlier, plan = None, self._plan(study, None, asked)
-        runs = confirmed.runs_of(trials := earlier.trials if earlier else ())
-        missing = confirmed.state_of(plan, runs).missing()
+        runs = runs_of(trials := earlier.trials if earlier else ())
+        missing = state_of(plan, runs).missing()
         settings = run.opened.settings.but(
             **defaults_of(Trait.SEARCH_ONLY),
             name=f"{study.name[:40]}-confirmation",
             direction=study.directions,
-            n_trials=confirmed.runs_expected(plan, trials),
+            n_trials=runs_expected(plan, trials),
             sampler=Choice("random"),
             pruner=Choice("none"),
             confirm=asked,
@@ -249,7 +257,7 @@ class Confirming:
         opened = open_study(settings, origin, folder=folder, fresh=bool(why_anew), cwd=cwd)
         self._opened, self._state = opened, "interrupted"
         self._held.callback(lambda: opened.close(self._state))
-        confirmed.store_plan(opened.study, plan)
+        store_plan(opened.study, plan)
         for key, value in study.study.user_attrs.items() if missing else ():
             opened.study.set_user_attr(key, value)
         views = [*self._request.views, ExportsView()] if missing else []
@@ -277,7 +285,7 @@ class Confirming:
     ) -> Confirm | None:
         """With fewer seeds or finalists if need be. Two seeds are the least that say anything."""
         finalists, defaults = self._candidates(study, earlier, asked.top)
-        runs = confirmed.runs_of(earlier.trials if earlier else ())
+        runs = runs_of(earlier.trials if earlier else ())
         room = self.runs_that_fit() + sum(run.candidate in (*finalists, defaults) for run in runs)
         few, baseline = min(asked.seeds, 3), defaults is not None
         if study.settings.get("compare"):  # No value can be left out.
@@ -294,8 +302,8 @@ class Confirming:
     def _candidates(
         self, study: StudySnapshot, earlier: StudySnapshot | None, top: int
     ) -> tuple[tuple[int, ...], int | None]:
-        last = earlier and confirmed.stored_plan(earlier)
-        return confirmed.choose_candidates(study, top, last.finalists if last else ())
+        last = earlier and stored_plan(earlier)
+        return choose_candidates(study, top, last.finalists if last else ())
 
     def _plan(
         self, study: StudySnapshot, earlier: StudySnapshot | None, asked: Confirm
@@ -319,7 +327,7 @@ class Confirming:
         """The seeds for every candidate, and the further ones for those that are close."""
         seeds: tuple[int, ...] = ()
         further: tuple[int, ...] = ()
-        if earlier and (last := confirmed.stored_plan(earlier)):
+        if earlier and (last := stored_plan(earlier)):
             seeds, further = last.seeds, last.further_seeds
             if count > len(seeds):
                 seeds, further = seeds + further, ()
@@ -342,10 +350,10 @@ class Confirming:
         # One failure among the first runs of a confirmation that was cut short is a result.
         if earlier.state == "finished" and not any(each.values for each in earlier.trials):
             return "all its earlier runs failed"
-        runs = confirmed.runs_of(earlier.trials)
+        runs = runs_of(earlier.trials)
         sources = {run.source.version(), *(each.record.source for each in runs.values())} - {None}
         # An edit leaves a finished verdict alone, unless that asked for the seed to be used.
-        result = confirmed.state_of(plan, runs).result()
+        result = state_of(plan, runs).result()
         is_edited = len(sources) > 1 and (not result or result.may_ignore_seed)
         changes = program_changes(manifest, run.opened.settings, run.program.origin, run.opened.cwd)
         return "the objective has changed since some of its runs" if is_edited or changes else None
@@ -381,7 +389,7 @@ def _announce(plan: ConfirmationPlan, runs: Mapping[RunOnSeed, TrialSnapshot]) -
     ended = (run for run, trial in runs.items() if trial.outcome.has_ended)
     seeds = {*plan.seeds, *plan.further_seeds}
     done = sum(run.candidate in plan.candidates and run.seed in seeds for run in ended)
-    missing = max(plan.most_runs - done, len(confirmed.state_of(plan, runs).missing()))
+    missing = max(plan.most_runs - done, len(state_of(plan, runs).missing()))
     finalists = ", ".join(map(str, plan.finalists))
     who = f"trial{'s' * (len(plan.finalists) > 1)} {finalists}"
     who += "" if plan.defaults is None else " and the defaults"

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from sweeper.access.snapshot import StudySnapshot
 from sweeper.analysis.answer import Answer
-from sweeper.analysis.compared import Compared, Row
+from sweeper.analysis.compared_values import Compared, Row
 from sweeper.analysis.results import jsonable
 from sweeper.formatting import counted, one_line, show_params
 from sweeper.views import event_lines

@@ -15,7 +15,7 @@ from typing import Any
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.answer import Answer
-from sweeper.analysis.confirmed import without_seeds
+from sweeper.analysis.finalists import without_seeds
 from sweeper.analysis.results import attributes_of, jsonable, result_json
 from sweeper.formatting import printable
 from sweeper.study.layout import write_atomically

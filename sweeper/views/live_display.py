@@ -18,7 +18,7 @@ from rich.text import Text
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.answer import Answer, basis_of
-from sweeper.analysis.confirmed import runs_expected, stored_plan
+from sweeper.analysis.finalists import runs_expected, stored_plan
 from sweeper.config.readers import show_size
 from sweeper.formatting import (
     counted,

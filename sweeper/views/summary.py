@@ -13,8 +13,9 @@ from rich.text import Text
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.advice import advice_of
 from sweeper.analysis.answer import Answer, Result, basis_of
-from sweeper.analysis.confirmed import Confirmed, way_to_confirm, without_seeds
+from sweeper.analysis.finalists import way_to_confirm, without_seeds
 from sweeper.analysis.results import Leaders, group_failures
+from sweeper.analysis.verdict import Confirmed
 from sweeper.formatting import (
     counted,
     one_line,

@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from sweeper.analysis.confirmed import read_confirmed
+from sweeper.analysis.verdict import read_confirmed
 
 SEARCH = {"space": {"x": [1, 2, 3, 4]}, "sampler": "grid", "defaults": {"x": 4}, "confirm": True}
 

@@ -8,15 +8,15 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from benchmarks.confirmation import WORLDS, simulate
-from sweeper.analysis.comparison import compare, estimate
-from sweeper.analysis.confirmation import (
-    Confirmation,
+from sweeper.analysis.paired_statistics import compare, estimate
+from sweeper.analysis.standings import (
     ConfirmationPlan,
+    ConfirmationState,
     Run,
     fresh_seeds,
     most_further_seeds,
 )
-from sweeper.analysis.confirmed import Confirmed
+from sweeper.analysis.verdict import Confirmed
 from tests.views.staging import Stage
 
 STEADY = [1.0, 1.2, 0.9, 1.1, 1.0]
@@ -28,10 +28,10 @@ def confirm(table, defaults=None, minimize=True):
     finalists = tuple(number for number in table if number != defaults)
     plan = ConfirmationPlan(finalists, defaults, seeds[:5], minimize, seeds[5:])
     ended = {}
-    while missing := Confirmation(plan, ended).missing():
-        assert Confirmation(plan, ended).result() is None
+    while missing := ConfirmationState(plan, ended).missing():
+        assert ConfirmationState(plan, ended).result() is None
         ended[missing[0]] = table[missing[0].candidate][missing[0].seed]
-    return Confirmation(plan, ended).result()
+    return ConfirmationState(plan, ended).result()
 
 
 def runs_made(result):
@@ -246,13 +246,13 @@ def test_runs_may_end_in_any_order(rng, finalists, seeds, has_defaults):
     level = {number: rng.choice([0, 0.1, 50, 100]) for number in plan.candidates}
     ended, running = {}, []
     while True:
-        missing = Confirmation(plan, ended, running).missing()
+        missing = ConfirmationState(plan, ended, running).missing()
         running += [run for run in missing if run not in running][: 4 - len(running)]
         if not running:
             break
         run = running.pop(rng.randrange(len(running)))
         ended[run] = None if rng.randrange(12) == 11 else level[run.candidate] + rng.random()
-    result = Confirmation(plan, ended).result()
+    result = ConfirmationState(plan, ended).result()
     assert len(ended) <= plan.most_runs
     for candidate in result.candidates:
         own = [ended[run] for seed in result.seeds if (run := Run(candidate.number, seed)) in ended]

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from sweeper import ConfigError
-from sweeper.analysis.confirmed import read_confirmed
+from sweeper.analysis.verdict import read_confirmed
 from sweeper.scheduler.messages import Signalled
 from tests.scheduler.in_memory import FakeLauncher
 

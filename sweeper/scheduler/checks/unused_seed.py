@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.analysis.confirmation import ConfirmationPlan, Run
+from sweeper.analysis.standings import ConfirmationPlan, Run
 from sweeper.config.settings import Settings
 from sweeper.formatting import show_values
 

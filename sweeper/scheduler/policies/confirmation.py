@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.analysis.confirmation import ConfirmationPlan, Run
-from sweeper.analysis.confirmed import runs_of, state_of, without_seeds
+from sweeper.analysis.finalists import runs_of, state_of, without_seeds
 from sweeper.analysis.results import attributes_of
+from sweeper.analysis.standings import ConfirmationPlan, Run
 from sweeper.config.settings import Settings
 from sweeper.errors import Doubt
 from sweeper.scheduler import messages as m

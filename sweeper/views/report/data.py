@@ -17,10 +17,10 @@ from typing import Any
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.advice import advice_of
 from sweeper.analysis.answer import Answer
-from sweeper.analysis.confirmed import read_confirmed
 from sweeper.analysis.effects import Effect
 from sweeper.analysis.explanation import Explanation, good_of
 from sweeper.analysis.results import FailureGroup, attributes_of, group_failures, leaders_of
+from sweeper.analysis.verdict import read_confirmed
 from sweeper.formatting import one_line, printable
 from sweeper.search.points import count_choices
 from sweeper.study.record import CONFIRMS

@@ -1,4 +1,4 @@
-"""Confirmation: which finalist runs on which seed next, who is dropped, and who has won.
+"""The standings of a confirmation: which finalist runs next, who is dropped, and who has won.
 
 Everything follows from the plan and from the results of the runs that have ended, so a
 confirmation that was killed goes on by reading those again. docs/confirming.md has the method, and
@@ -15,7 +15,7 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sweeper.analysis.comparison import (
+from sweeper.analysis.paired_statistics import (
     ERROR_RATE,
     Comparison,
     Estimate,
@@ -124,7 +124,7 @@ def fresh_seeds(key: object, count: int, used: Container[int]) -> tuple[int, ...
     return tuple(seeds)
 
 
-class Confirmation:
+class ConfirmationState:
     """The state of a confirmation, which has one stage or two.
 
     In the first, each candidate runs the plan's seeds, unless it is dropped for being behind. If

@@ -1,143 +1,34 @@
-"""A study's confirmation as the user sees it: read from its runs, and told in JSON and in words.
-
-The runs are the trials of a second study, in the subfolder `confirmation`. That keeps them out of
-the search's `best`, its budget and its sampler.
-"""
+"""A finished confirmation as the user sees it: its verdict, in JSON and in words."""
 
 from __future__ import annotations
 
-import shlex
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import optuna
-
 from sweeper.access.reading import read_study
-from sweeper.access.snapshot import StudySnapshot, TrialSnapshot, count_spent
-from sweeper.analysis.compared import Compared
-from sweeper.analysis.comparison import MOST_MORE_SEEDS, Estimate
-from sweeper.analysis.confirmation import Candidate, Confirmation, ConfirmationPlan, Run, Standings
-from sweeper.analysis.results import jsonable, ranked_trials
-from sweeper.analysis.tuning import tunings_of
-from sweeper.config.script_values import seeds_among
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
+from sweeper.analysis.compared_values import Compared
+from sweeper.analysis.finalists import (
+    choose_candidates,
+    runs_of,
+    state_of,
+    stored_plan,
+    way_to_confirm,
+    without_seeds,
+)
+from sweeper.analysis.paired_statistics import MOST_MORE_SEEDS, Estimate
+from sweeper.analysis.results import jsonable
+from sweeper.analysis.standings import (
+    Candidate,
+    ConfirmationPlan,
+    Run,
+    Standings,
+)
 from sweeper.errors import SweeperError
 from sweeper.formatting import counted, one_line, printable, show_params, show_value
-from sweeper.storage import internals
 from sweeper.study.layout import shown
-from sweeper.study.record import CONFIRMS, Outcome, spelled
-from sweeper_workers.protocol.job import HYDRA_CONFIG
-
-_PLAN_KEY = "sweeper:confirmation"
-
-
-def store_plan(runs: optuna.Study, plan: ConfirmationPlan) -> None:
-    stored = {
-        "finalists": plan.finalists,
-        "defaults": plan.defaults,
-        "seeds": plan.seeds,
-        "further_seeds": plan.further_seeds,
-        "compare": plan.compare,
-    }
-    internals.set_system_attr(runs, _PLAN_KEY, stored)
-
-
-def stored_plan(runs: StudySnapshot) -> ConfirmationPlan | None:
-    if not (stored := internals.system_attrs(runs.study).get(_PLAN_KEY)):
-        return None
-    return ConfirmationPlan(
-        finalists=tuple(stored["finalists"]),
-        defaults=stored["defaults"],
-        seeds=tuple(stored["seeds"]),
-        minimize=runs.directions[0] == "minimize",
-        further_seeds=tuple(stored.get("further_seeds", ())),
-        compare=stored.get("compare"),
-    )
-
-
-def runs_of(trials: Iterable[TrialSnapshot]) -> dict[Run, TrialSnapshot]:
-    """The confirmation's trials, by what they run. An objective may have added others.
-
-    A run is left out if a later one ran other code, or another Hydra config, so that no verdict
-    mixes two versions.
-    """
-    runs: dict[Run, TrialSnapshot] = {}
-    latest: dict[str, str] = {}
-    for trial in sorted(trials, key=lambda trial: -trial.number):
-        if trial.folder and CONFIRMS in trial.user_attrs and trial.outcome is not Outcome.DOUBTED:
-            parts = {"source": trial.record.source, **trial.user_attrs.get(HYDRA_CONFIG, {})}
-            versions = {part: each for part, each in parts.items() if each and trial.ended}
-            if all(latest.get(part, each) == each for part, each in versions.items()):
-                latest |= versions
-                runs.setdefault(Run(trial.user_attrs[CONFIRMS], trial.record.seed), trial)
-    return dict(reversed(runs.items()))
-
-
-def state_of(
-    plan: ConfirmationPlan, runs: Mapping[Run, TrialSnapshot], under_way: Iterable[Run] = ()
-) -> Confirmation:
-    """A run has failed if it has no value, or if it broke a constraint."""
-    ended = {
-        run: trial.values[0] if trial.values and trial.feasible else None
-        for run, trial in runs.items()
-        if trial.outcome.has_ended
-    }
-    return Confirmation(plan, ended, (*runs, *under_way))
-
-
-def runs_expected(plan: ConfirmationPlan, trials: Collection[TrialSnapshot]) -> int:
-    """How many runs the confirmation's study will have in the end, as things stand."""
-    runs = runs_of(trials)
-    to_come = {run for run, trial in runs.items() if not trial.outcome.has_ended}
-    return count_spent(trials) + len(to_come.union(state_of(plan, runs).missing()))
-
-
-def choose_candidates(
-    study: StudySnapshot, top: int, earlier: Collection[int] = ()
-) -> tuple[tuple[int, ...], int | None]:
-    """The best `top` trials that differ in more than their seeds, and the trial of `defaults`.
-
-    Under a `budget`, the best are those that the search's model rates highest, unless the `earlier`
-    finalists have the best values. A verdict holds for as long as this gives its candidates.
-    With `compare`, they are each value's best trial, and the baseline's stands for `defaults`.
-    """
-    if tunings := tunings_of(study):
-        bests = tuple(each.best.number for each in tunings if each.best)
-        return (bests[1:], bests[0]) if bests[1:] else (bests, None)
-    ranked = list(filter(study.has_present_parameters, ranked_trials(study)))
-    by_value = _first_distinct(study, ranked, top)
-    if not study.budget or len(ranked) <= top or {*by_value[0]} == {*earlier}:
-        return by_value
-    # These import scipy, which other studies need not wait for.
-    from sweeper.search.observations import observe
-    from sweeper.search.ratings import rate
-
-    max_step, minimize = study.settings.get("max_step"), study.directions[0] == "minimize"
-    trials = [trial.stored for trial in study.trials]
-    ratings = rate(observe(trials, minimize, max_step if isinstance(max_step, int) else None))
-    return _first_distinct(study, sorted(ranked, key=lambda t: ratings.get(t.number, 0)), top)
-
-
-def _first_distinct(
-    study: StudySnapshot, ranked: Iterable[TrialSnapshot], top: int
-) -> tuple[tuple[int, ...], int | None]:
-    defaults = study.defaults
-    if defaults and (defaults.outcome.is_fault or defaults.outcome is Outcome.CANCELLED):
-        defaults = None  # They never ran, and a run that cannot start is not a worse result.
-    distinct = {spelled(without_seeds(defaults, study)): defaults.number} if defaults else {}
-    for trial in ranked:
-        distinct.setdefault(spelled(without_seeds(trial, study)), trial.number)
-    numbers = tuple(distinct.values())
-    if defaults and len(numbers) > 1:
-        return numbers[1 : top + 1], defaults.number
-    return numbers[:top], None
-
-
-def without_seeds(trial: TrialSnapshot, study: StudySnapshot) -> dict[str, Any]:
-    """The parameters that a confirmation keeps. It gives the others its fresh seeds."""
-    seeds = seeds_among(trial.params, study.settings.get("command"))
-    return {name: value for name, value in trial.params.items() if name not in seeds}
 
 
 def read_confirmed(study: StudySnapshot) -> Confirmed | None:
@@ -160,13 +51,6 @@ def read_confirmed(study: StudySnapshot) -> Confirmed | None:
     found = next(row.comparison for row in compared.rows if row.candidate is result.winner)
     result = replace(result, comparison=found or result.comparison)
     return replace(confirmed, result=result, compared=compared)
-
-
-def way_to_confirm(study: StudySnapshot, seeds: int | None = None) -> str:
-    folder = printable(shown(study.folder.path))
-    if study.in_python:
-        return f"Sweeper(..., dir={folder!r}).confirm({f'seeds={seeds}' if seeds else ''})"
-    return f"sweep confirm {shlex.quote(folder)}{f' --seeds {seeds}' if seeds else ''}"
 
 
 @dataclass(frozen=True)

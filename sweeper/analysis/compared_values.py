@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from sweeper.access.snapshot import StudySnapshot
-from sweeper.analysis.comparison import (
+from sweeper.analysis.paired_statistics import (
     ERROR_RATE,
     Comparison,
     Estimate,
     compare,
     finished,
 )
-from sweeper.analysis.confirmation import Candidate, Standings
 from sweeper.analysis.results import group_failures, jsonable
+from sweeper.analysis.standings import Candidate, Standings
 from sweeper.analysis.tuning import Edge, Tuning, tunings_of
 from sweeper.config.setting_readers import BudgetSize
 from sweeper.formatting import counted, one_line, show_duration, show_value
