@@ -180,7 +180,8 @@ class Compared:
             marks = [verdict, "undertuned" * row.is_undertuned, "failed" * row.tuning.has_failed]
             gains = [found.gain.with_interval() if found and found.gain else ""] * bool(self.seeds)
             cells = self._score(row), *gains, ", ".join(filter(None, marks))
-            lines.append((row.name, self._spent(row), *cells, str(best.number) if best else ""))
+            spent = self._amount(row.tuning.spent)
+            lines.append((row.name, spent, *cells, str(best.number) if best else ""))
         return lines
 
     def sentence(self) -> str:
@@ -250,9 +251,6 @@ class Compared:
             return row.estimate.with_margin()
         best = row.tuning.best
         return show_value(best.values[0], 6) if best and best.values else ""
-
-    def _spent(self, row: Row) -> str:
-        return self._amount(row.tuning.spent)
 
     def _amount(self, amount: float) -> str:
         if self.unit == "seconds":

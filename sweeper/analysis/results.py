@@ -105,6 +105,10 @@ def group_failures(trials: Iterable[TrialSnapshot]) -> list[FailureGroup]:
     return sorted(found, key=lambda group: -len(group.trials))
 
 
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
 def jsonable(value: Any) -> Any:
     """What JSON has no form for, such as NaN or a class among the choices, becomes a string."""
     if isinstance(value, Mapping):

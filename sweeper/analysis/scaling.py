@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from sweeper.access.snapshot import StudySnapshot
-from sweeper.analysis.results import jsonable
+from sweeper.analysis.results import is_number, jsonable
 from sweeper.analysis.scaling_fit import Fit
-from sweeper.analysis.scaling_trials import Axis, Parameters, is_number, results_of
+from sweeper.analysis.scaling_trials import Axis, Parameters, results_of
 from sweeper.config.expressions import Requirements, read_expression
 from sweeper.errors import ConfigError
 from sweeper.formatting import show_value
@@ -22,49 +22,31 @@ FEWEST_SIZES = 3
 FEWEST_RESULTS = 5
 _DEVIATIONS = 1.645
 """Half the width of a 90% interval."""
-_LINE_POINTS = 9
 
 Interval = tuple[float, float]
-
-
-@dataclass(frozen=True)
-class Setting:
-    """A parameter's best value at one size."""
-
-    size: float
-    best: float
-    interval: Interval
 
 
 @dataclass(frozen=True)
 class Trend:
     """How one parameter's best value moves."""
 
-    log: bool
     slope: float
     """The exponent, if the parameter and the size are both logarithmic. A linear parameter's slope
     is in its own units, and that over a linear size is for each unit of the size."""
-    interval: Interval
-    is_clear: bool
-    sizes: tuple[Setting, ...]
-    line: tuple[Setting, ...]
+    margin: float
+    """Half the width of the slope's 90% interval."""
+
+    @property
+    def is_clear(self) -> bool:
+        return abs(self.slope) > self.margin
 
 
 @dataclass(frozen=True)
 class Trends:
     """The trends of a study. There are none if its `compare` has no numbers, or too few."""
 
-    by: str
-    log: bool
     parameters: Mapping[str, Trend]
-    lines: tuple[str, ...]
-
-    def sentences(self) -> list[str]:
-        return list(self.lines)
-
-    def to_json(self) -> Any:
-        parameters = {name: asdict(trend) for name, trend in self.parameters.items()}
-        return jsonable({"by": self.by, "log": self.log, "parameters": parameters})
+    sentences: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -73,10 +55,7 @@ class Prediction:
 
     params: Mapping[str, Any]
     intervals: Mapping[str, Interval]
-    lines: tuple[str, ...]
-
-    def sentences(self) -> list[str]:
-        return list(self.lines)
+    sentences: Sequence[str]
 
     def to_json(self) -> Any:
         return jsonable({"params": self.params, "intervals": self.intervals})
@@ -87,11 +66,11 @@ def trends(study: StudySnapshot, name: str) -> Trends:
     try:
         sizes = _sizes_of(study, name)
     except ConfigError:
-        return Trends(name, False, {}, ())
+        return Trends({}, [])
     try:
         return _Scaling(study, name, sizes).trends()
     except ConfigError as error:
-        return Trends(name, sizes[0] > 0, {}, (f"No trend can be given: {error}.",))
+        return Trends({}, [f"No trend can be given: {error}."])
 
 
 def predict_at(study: StudySnapshot, name: str, value: float) -> Prediction:
@@ -161,40 +140,32 @@ class _Scaling:
         return (self._scaled(size) - self._middle) / self._unit
 
     def trends(self) -> Trends:
-        space = np.geomspace if self._log else np.linspace
-        along = space(float(self._sizes[0]), float(self._sizes[-1]), _LINE_POINTS).tolist()
-        line = [(size, *self._fit.at(self._place(size))) for size in along]
-        tried = list(zip(self._sizes, *self._fit.tried(), strict=True))
-        (slopes, deviations), found = self._fit.slopes(), {}
-        for column, axis in enumerate(self._parameters.axes):
+        found, lines = {}, []
+        for column, (slope, deviation) in enumerate(zip(*self._fit.slopes(), strict=True)):
+            axis = self._parameters.axes[column]
             scale = (axis.width if axis.log else axis.high - axis.low) / self._unit
-            slope = float(slopes[column] * scale)
-            margin = float(_DEVIATIONS * deviations[column] * scale)
-            sizes, points = (
-                tuple(_setting(axis, size, mean[column], sd[column]) for size, mean, sd in each)
-                for each in (tried, line)
-            )
-            interval, is_clear = (slope - margin, slope + margin), abs(slope) > margin
-            found[axis.name] = Trend(axis.log, slope, interval, is_clear, sizes, points)
-        lines = [self._describe(name, trend) for name, trend in found.items()]
+            found[axis.name] = Trend(float(slope * scale), float(_DEVIATIONS * deviation * scale))
+            lines.append(self._describe(column, found[axis.name]))
         if self._left_out:
             left_out = ", ".join(map(_shown, self._left_out))
             lines.append(f"Left out for too few results: {_shown(self._name)} {left_out}.")
-        return Trends(self._name, self._log, found, tuple(lines))
+        return Trends(found, lines)
 
-    def _describe(self, name: str, trend: Trend) -> str:
-        name, by = _shown(name), _shown(self._name)
-        if trend.log and self._log:
-            low, high = trend.interval
+    def _describe(self, column: int, trend: Trend) -> str:
+        axis = self._parameters.axes[column]
+        name, by = _shown(axis.name), _shown(self._name)
+        if axis.log and self._log:
+            low, high = trend.slope - trend.margin, trend.slope + trend.margin
             if not trend.is_clear:
                 return f"{name} has no clear trend with {by} (exponent {low:.2f} to {high:.2f})."
             how = f"as {by}^{trend.slope:.2f} ({low:.2f} to {high:.2f})"
         elif not trend.is_clear:
             return f"{name} has no clear trend with {by}."
         else:
-            ends = (
-                f"{_shown(s.best)} at {_shown(s.size)}" for s in (trend.line[0], trend.line[-1])
-            )
+            ends = []
+            for size in float(self._sizes[0]), float(self._sizes[-1]):
+                means, _ = self._fit.at(self._place(size))
+                ends.append(f"{_shown(axis.number(means[column]))} at {_shown(size)}")
             how = f"with {by}, from {' to '.join(ends)}"
         return f"{name} {'rises' if trend.slope > 0 else 'falls'} {how}."
 
@@ -213,13 +184,13 @@ class _Scaling:
                 notes[name] = f"at some sizes the best trial had {' or '.join(map(_shown, rivals))}"
         for axis, mean, deviation in zip(parameters.axes, means, deviations, strict=True):
             if (value := params.get(axis.name)) is not None:
-                low, high = _setting(axis, size, mean, deviation).interval
+                low, high = _interval(axis, mean, deviation)
                 low, high = intervals[axis.name] = min(low, value), max(high, value)
                 notes[axis.name] = f"90% interval {_shown(low)} to {_shown(high)}"
                 if not axis.low <= axis.number(mean) <= axis.high:
                     notes[axis.name] += "; the trend leads beyond the values that were searched"
         lines += [f"{_shown(name)} = {_shown(params[name])} ({notes[name]})" for name in names]
-        return Prediction(params, intervals, (*lines, *self.trends().lines))
+        return Prediction(params, intervals, [*lines, *self.trends().sentences])
 
     def _meeting_requirements(
         self, size: float, names: Sequence[str], means: Any, deviations: Any
@@ -244,13 +215,11 @@ class _Scaling:
         )
 
 
-def _setting(axis: Axis, size: float, mean: float, deviation: float) -> Setting:
+def _interval(axis: Axis, mean: float, deviation: float) -> Interval:
     # A line that has run past a parameter's limit must not squeeze the interval against it.
     mean = axis.position(axis.number(mean))
     low, high = (axis.number(mean + sign * _DEVIATIONS * deviation) for sign in (-1, 1))
-    if isinstance(axis.step, int):
-        low, high = round(low), round(high)
-    return Setting(size, axis.number(mean), (low, high))
+    return (round(low), round(high)) if isinstance(axis.step, int) else (low, high)
 
 
 def _shown(value: Any) -> str:

@@ -113,11 +113,6 @@ class Fit:
         off_line = (self._priors["scatter"] ** 2).mean(axis=0) + (bend / self._runs.widths) ** 2
         return mean, np.sqrt(deviation**2 + off_line + (BIAS / self._runs.widths) ** 2)
 
-    def tried(self) -> tuple[Array, Array]:
-        """A row for each size that was tried."""
-        mean, deviation = self._summary(self._lowest(self._parts(self._spread)))
-        return mean, np.hypot(deviation, BIAS / self._runs.widths)
-
     def _summary(self, values: Array) -> tuple[Array, Array]:
         return values[0], MISFIT * np.linalg.norm(values[1:] - values[0], axis=0)
 

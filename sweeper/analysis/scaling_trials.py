@@ -11,15 +11,12 @@ import numpy as np
 from optuna.distributions import FloatDistribution, IntDistribution
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
+from sweeper.analysis.results import is_number
 from sweeper.analysis.scaling_fit import Runs
 from sweeper.search.observations import forecast_of, observe
 from sweeper.study.record import Outcome, spelled
 
 _ENOUGH = 200
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from optuna.distributions import (
 from optuna.trial import FrozenTrial
 
 from sweeper.access.snapshot import StudySnapshot
+from sweeper.analysis.results import is_number
 from sweeper.config.readers import Invalid
 from sweeper.config.space import Dimension
 from sweeper.config.space_readers import read_dimension
@@ -89,7 +90,7 @@ def _covering(distributions: Sequence[Any], values: Sequence[Any]) -> BaseDistri
     alike = [each for each in distributions if type(each) is type(last)]
     if isinstance(last, CategoricalDistribution):
         return _choices([choice for each in reversed(alike) for choice in each.choices])
-    ends = {end for each in alike for end in (each.low, each.high)} | {*filter(_is_number, values)}
+    ends = {end for each in alike for end in (each.low, each.high)} | {*filter(is_number, values)}
     ends = {end for end in ends if end > 0 or not last.log}
     low, high, step = min(ends), max(ends), last.step
     if step and any(abs(math.remainder(end - low, step)) > 1e-6 * step for end in ends):
@@ -105,7 +106,7 @@ def _covering(distributions: Sequence[Any], values: Sequence[Any]) -> BaseDistri
 
 def _spanned_by(values: Sequence[Any], are_choices: bool) -> BaseDistribution:
     """For a parameter whose values are computed from what the sampler draws."""
-    if are_choices or not all(map(_is_number, values)):
+    if are_choices or not all(map(is_number, values)):
         return _choices(values)
     low, high = min(values), max(values)
     kind = IntDistribution if all(type(each) is int for each in values) else FloatDistribution
@@ -117,7 +118,3 @@ def _choices(values: Sequence[Any]) -> CategoricalDistribution:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Optuna warns of lists and mappings.
         return CategoricalDistribution(list(distinct.values()))
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)

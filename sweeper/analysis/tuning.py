@@ -18,7 +18,7 @@ from optuna.distributions import BaseDistribution
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot, count_spent, spending_key
 from sweeper.analysis.headroom import DRAWS, Bowl
-from sweeper.analysis.results import ranked_trials
+from sweeper.analysis.results import is_number, ranked_trials
 from sweeper.config.readers import Invalid
 from sweeper.config.script_values import seeds_among
 from sweeper.config.space import Cases, Choices, Dimension, Floats, Integers, Space
@@ -26,6 +26,7 @@ from sweeper.config.space_readers import read_dimension
 from sweeper.config.wandb_parameters import read_any_dimension
 from sweeper.formatting import one_line, show_value
 from sweeper.search.curves import Array
+from sweeper.search.points import count_values
 from sweeper.storage.internals import choice_of, system_attrs
 from sweeper.study.record import Outcome, spelled
 
@@ -106,7 +107,7 @@ class Tuning:
     @cached_property
     def is_exhaustive(self) -> bool:
         """Whether every setting has been tried."""
-        sizes = [_count_values(each) for each in self._distributions.values()]
+        sizes = map(count_values, self._distributions.values())
         ended = (trial for trial in self.trials if not trial.outcome.is_fault)
         return len({self._setting(trial) for trial in ended}) >= math.prod(sizes)
 
@@ -158,12 +159,11 @@ class Tuning:
 
     def progress(self) -> list[tuple[float, TrialSnapshot]]:
         """Each result that was the best so far, with about how much was spent by then."""
-        ended = sorted((t for t in self.ranked if t.ended), key=lambda trial: trial.ended or 0)
-        times = sorted(t.ended for t in ended if t.ended)
+        ended = sorted(((t.ended, t) for t in self.ranked if t.ended), key=lambda each: each[0])
         whole, found = sum(map(self._work, self.trials)), list[tuple[float, TrialSnapshot]]()
-        for trial, time in zip(ended, times, strict=True):
+        for place, (time, trial) in enumerate(ended):
             if not found or self._loss(trial) < self._loss(found[-1][1]):
-                later = {each.number for each in ended[ended.index(trial) + 1 :]}
+                later = {each.number for _, each in ended[place + 1 :]}
                 begun = (t for t in self.trials if t.started and t.started <= time)
                 done = sum(self._work(each) for each in begun if each.number not in later)
                 found.append((self.spent * done / (whole or 1), trial))
@@ -251,24 +251,16 @@ def _spent(study: StudySnapshot, trials: Sequence[TrialSnapshot], key: str, unit
     return stored.get(f"trainings {key}", 0.0)
 
 
-def _count_values(distribution: BaseDistribution) -> float:
-    try:
-        points = read_dimension(distribution).points()
-    except Invalid:
-        points = None
-    return math.inf if points is None else len(points)
-
-
 def _place(dimension: Dimension, value: Any) -> float | None:
     """From 0 to 1. Of only two or three values, the best is at an end more often than not."""
     points = dimension.points()
-    if not _is_number(value) or (points is not None and len(points) < 4):
+    if not is_number(value) or (points is not None and len(points) < 4):
         return None
     if isinstance(dimension, Floats | Integers) and dimension.low <= value <= dimension.high:
         scale = math.log if dimension.log else float
         low, high = scale(dimension.low), scale(dimension.high)
         return (scale(value) - low) / (high - low)
-    if isinstance(dimension, Choices) and all(map(_is_number, dimension.values)):
+    if isinstance(dimension, Choices) and all(map(is_number, dimension.values)):
         ordered = sorted(dimension.values)
         return ordered.index(value) / (len(ordered) - 1) if value in ordered else None
     return None
@@ -280,10 +272,6 @@ def _can_pass(dimension: Dimension, is_high: bool) -> bool:
         dimension.low if isinstance(dimension, Floats | Integers) else min(dimension.points() or ())
     )
     return is_high or not (low == 0 or (type(low) is int and low == 1))
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float)
 
 
 def _beyond(start: float, end: float, dimension: Floats | Integers) -> float:

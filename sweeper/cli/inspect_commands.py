@@ -105,7 +105,7 @@ def explain(study: Path, at: str | None, *, as_json: bool) -> None:
         print(json.dumps(explanation.explain(study, at), indent=2))
         return
     snapshot = read_study(study)
-    predicted = [] if at is None else explanation.prediction_of(snapshot, at).sentences()
+    predicted = [] if at is None else explanation.prediction_of(snapshot, at).sentences
     print_explanation(snapshot, explanation.explanation_of(snapshot), predicted)
 
 

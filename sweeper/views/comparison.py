@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rich.text import Text
@@ -60,13 +60,13 @@ def _value_data(row: Row) -> dict[str, Any]:
     }
 
 
-def _trends(compared: Compared) -> list[str]:
+def _trends(compared: Compared) -> Sequence[str]:
     """Where the values are numbers, how each best setting moves with them."""
     if not all(type(row.tuning.value) in (int, float) for row in compared.rows):
         return []
     from sweeper.analysis.scaling import trends  # It imports scipy, which is slow.
 
-    return trends(compared.study, compared.by).sentences()
+    return trends(compared.study, compared.by).sentences
 
 
 def _notes(answer: Answer, compared: Compared) -> Iterator[str]:

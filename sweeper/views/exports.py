@@ -8,7 +8,7 @@ import json
 import re
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,21 @@ WINNER_JSON, WINNER_LINK = "winner.json", "winner"
 
 _CSV_SHARE = 0.02
 """The share of the time that may go to rewriting trials.csv, however long it grows."""
+_DETAILS: dict[str, Callable[[TrialSnapshot], object]] = {
+    "reason": lambda trial: trial.record.reason,
+    "last_step": lambda trial: trial.last_step,
+    "last_report": lambda trial: trial.last_report,
+    "attempts": lambda trial: trial.record.attempts,
+    "resumed": lambda trial: trial.was_resumed or None,
+    "seed": lambda trial: trial.record.seed if trial.record.owner else None,
+    "datetime_start": lambda trial: trial.started and trial.started.isoformat(" ", "seconds"),
+    "seconds": lambda trial: trial.seconds and round(trial.seconds, 3),
+    "peak_host_memory": lambda trial: trial.record.peak_host_memory,
+    "peak_gpu_memory": lambda trial: trial.record.peak_gpu_memory,
+}
+"""The last columns of trials.csv."""
+_FORMULA = re.compile(r"\s*[=+\-@]|\t")
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
 
 
 class ExportsView:
@@ -41,7 +56,6 @@ class ExportsView:
     def __init__(self) -> None:
         self._table: TrialTable | None = None
         self._changed: deque[TrialSnapshot] = deque()
-        self._results: dict[int, str] = {}
         self._next_csv = 0.0
         self._thread = PeriodicThread(self._tick, 0.5)
 
@@ -79,14 +93,9 @@ class ExportsView:
     def _write_answer(self) -> None:
         if self._has_one_objective:
             export_answer(self._folder, self._answer)
-            return
-        # A front can be long, so each of its trials is encoded only once.
-        self._results = {
-            trial.number: self._results.get(trial.number) or json.dumps(result_json(trial))
-            for trial in self._answer.front
-        }
-        content = ",\n ".join(self._results.values())
-        write_atomically(self._folder / BEST_JSON, f"[{content}]\n".encode())
+        else:
+            content = ",\n ".join(json.dumps(result_json(trial)) for trial in self._answer.front)
+            write_atomically(self._folder / BEST_JSON, f"[{content}]\n".encode())
 
     def _tick(self) -> None:
         began = time.monotonic()
@@ -100,22 +109,6 @@ class ExportsView:
             for _ in range(len(self._changed)):
                 self._table.put(self._changed.popleft())
             write_atomically(self._folder / TRIALS_CSV, self._table.to_csv())
-
-
-_FORMULA = re.compile(r"\s*[=+\-@]|\t")
-_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
-_DETAILS = (
-    "reason",
-    "last_step",
-    "last_report",
-    "attempts",
-    "resumed",
-    "seed",
-    "datetime_start",
-    "seconds",
-    "peak_host_memory",
-    "peak_gpu_memory",
-)
 
 
 def export_answer(folder: Path, answer: Answer) -> None:
@@ -157,16 +150,12 @@ def _link(link: Path, trial: TrialSnapshot | None) -> None:
 
 
 class TrialTable:
-    """The content of trials.csv. Columns are named as in Optuna's `trials_dataframe`.
-
-    A row is encoded once, and again only when a new column appears.
-    """
+    """The content of trials.csv. Columns are named as in Optuna's `trials_dataframe`."""
 
     def __init__(self, objectives: int) -> None:
         self._values = ["value"] if objectives == 1 else [f"values_{n}" for n in range(objectives)]
         self._named: set[str] = set()
         self._rows: dict[int, dict[str, Any]] = {}
-        self._encoded: dict[int, bytes] = {}
 
     def put(self, trial: TrialSnapshot) -> None:
         groups = {
@@ -183,45 +172,22 @@ class TrialTable:
         }
         if CONFIRMS in trial.user_attrs:
             named["finalist"] = trial.user_attrs[CONFIRMS]
-        if not self._named.issuperset(named):
-            self._named.update(named)
-            self._encoded.clear()
-        self._encoded.pop(trial.number, None)
-        self._rows[trial.number] = {
+        self._named.update(named)
+        row = {
             "number": trial.number,
             "outcome": trial.outcome.value,
             **dict(zip(self._values, trial.values or (), strict=False)),
             **named,
-            **dict(zip(_DETAILS, _details(trial), strict=True)),
+            **{name: read(trial) for name, read in _DETAILS.items()},
         }
+        self._rows[trial.number] = {name: _cell(value) for name, value in row.items()}
 
     def to_csv(self) -> bytes:
         columns = ["number", "outcome", *self._values, *sorted(self._named), *_DETAILS]
-        for number in self._rows.keys() - self._encoded.keys():
-            self._encoded[number] = _line(map(self._rows[number].get, columns))
-        return _line(columns) + b"".join(map(self._encoded.__getitem__, sorted(self._rows)))
-
-
-def _details(trial: TrialSnapshot) -> tuple[Any, ...]:
-    record, started, seconds = trial.record, trial.started, trial.seconds
-    return (
-        record.reason,
-        trial.last_step,
-        trial.last_report,
-        record.attempts,
-        trial.was_resumed or None,
-        record.seed if record.owner else None,
-        started and started.isoformat(sep=" ", timespec="seconds"),
-        seconds and round(seconds, 3),
-        record.peak_host_memory,
-        record.peak_gpu_memory,
-    )
-
-
-def _line(values: Iterable[Any]) -> bytes:
-    line = io.StringIO()
-    csv.writer(line, lineterminator="\n").writerow(map(_cell, values))
-    return line.getvalue().encode()
+        writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+        writer.writerow(map(_cell, columns))
+        writer.writerows(map(self._rows[number].get, columns) for number in sorted(self._rows))
+        return text.getvalue().encode()
 
 
 def _cell(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """The settings that are predicted for a size, on made-up studies whose optimum is known."""
 
-import json
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -68,7 +68,7 @@ def test_a_power_law_is_carried_to_a_larger_size(falling):
     assert prediction.params == {"lr": pytest.approx(0.01 / 16, rel=0.2)}
     assert low < 0.01 / 16 < high < 4 * low
     assert prediction.to_json() == {"params": prediction.params, "intervals": {"lr": [low, high]}}
-    assert prediction.sentences()[-1].startswith("lr falls as width^-")
+    assert prediction.sentences[-1].startswith("lr falls as width^-")
 
 
 def test_the_interval_widens_with_the_distance(falling):
@@ -77,13 +77,16 @@ def test_the_interval_widens_with_the_distance(falling):
     assert near < far < furthest / 2
 
 
-def test_trends_give_each_size_and_the_line(falling):
-    lr = json.loads(json.dumps(trends(falling, "width").to_json()))["parameters"]["lr"]
-    assert lr["is_clear"]
-    assert lr["interval"][0] < -1 < lr["interval"][1]
-    assert [each["size"] for each in lr["sizes"]] == [*WIDTHS]
-    for each in lr["sizes"] + lr["line"]:
-        assert each["interval"][0] < 0.64 / each["size"] < each["interval"][1]
+def test_a_trend_has_the_exponent(falling):
+    lr = trends(falling, "width").parameters["lr"]
+    assert lr.is_clear and abs(lr.slope + 1) < lr.margin
+
+
+def test_a_trend_that_is_no_power_law_names_its_ends():
+    study = study_of(lambda p: (p["x"] - p["width"] / 640) ** 2, {"x": FloatDistribution(0, 0.5)})
+    [told] = trends(study, "width").sentences
+    ends = re.fullmatch(r"x rises with width, from (\S+) at 64 to (\S+) at 256\.", told).groups()
+    assert list(map(float, ends)) == pytest.approx([0.1, 0.4], abs=0.03)
 
 
 @pytest.mark.parametrize("blown_up", [11, 1e30, math.nan])
@@ -117,7 +120,7 @@ def test_an_optimum_that_stays_has_no_trend_and_an_idle_parameter_a_wide_interva
     prediction = predict_at(study, "width", 512)
     assert holds(prediction, "lr", 0.01)
     assert np.ptp(prediction.intervals["idle"]) > 0.7
-    assert all("no clear trend" in line for line in trends(study, "width").sentences())
+    assert all("no clear trend" in line for line in trends(study, "width").sentences)
 
 
 @pytest.mark.parametrize("size", [1e-300, 1, 1e6, 1e300])
@@ -189,7 +192,7 @@ def test_a_prediction_meets_require():
 
 def test_a_size_whose_trials_all_fail_is_left_out():
     study = study_of(lambda p: lr_loss(p) if p["width"] < 512 else math.nan, sizes=(*WIDTHS, 512))
-    assert trends(study, "width").sentences()[-1] == "Left out for too few results: width 512."
+    assert trends(study, "width").sentences[-1] == "Left out for too few results: width 512."
 
 
 def test_sizes_from_zero_are_linear():
@@ -219,6 +222,6 @@ def test_what_cannot_be_predicted_is_refused(options, name, value, message):
 
 def test_trends_say_why_there_are_none():
     too_few = trends(study_of(lr_loss, sizes=(64, 128)), "width")
-    assert "too few sizes" in too_few.sentences()[0]
+    assert "too few sizes" in too_few.sentences[0]
     assert not too_few.parameters
-    assert trends(study_of(lambda params: 1, sizes=("s", "m", "l")), "width").sentences() == []
+    assert trends(study_of(lambda params: 1, sizes=("s", "m", "l")), "width").sentences == []
