@@ -40,10 +40,9 @@ def awkward(project, monkeypatch):
     project.path = project.path / 'my "$work" isn\'t'
     project.write("scoring.py", SCORE)
     monkeypatch.chdir(project.path)
-    # Importing the real torch would take most of these tests' time.
     stand_ins = project.path.parent / "stand-ins"
     stand_ins.mkdir()
-    (stand_ins / "torch.py").write_text("def manual_seed(seed): pass")
+    (stand_ins / "torch.py").write_text("raise ImportError('these scripts have no use for torch')")
     project.pasted_path = os.pathsep.join([str(stand_ins), os.getenv("PYTHONPATH", "")])
     return project
 
@@ -328,3 +327,20 @@ def test_a_repeat_sees_as_many_gpus_as_its_trial(awkward, monkeypatch, mask, see
     study = read_study(Path("study"))
     trial = replace(study.trials[0], record=study.trials[0].record.but(gpus=("6", "7")))
     assert paste(awkward, describe_repeat(study, trial)["script"], **mask) == seen
+
+
+def test_torch_is_seeded_once_the_objective_imports_it(awkward):
+    shutil.copytree(REPOSITORY / "tests/study/format-2", awkward.path, dirs_exist_ok=True)
+    awkward.write("torch.py", "seeds = []\nmanual_seed = seeds.append")
+    source = """
+        import importlib.util
+
+        def objective(trial):
+            assert importlib.util.find_spec("torch")  # Libraries look for it without importing it.
+            import torch
+            return torch.seeds
+    """
+    awkward.write("train.py", source)
+    study = read_study(Path("study"))
+    script = describe_repeat(study, study.trials[0])["script"]
+    assert paste(awkward, script) == f"[{study.trials[0].record.seed}]"

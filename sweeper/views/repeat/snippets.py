@@ -31,6 +31,23 @@ _CHOICES = """\
         named = lambda c: c.item() if getattr(c, "shape", 0) == () else getattr(c, "__qualname__", repr(c))
         return {json.dumps(c, default=named): c for c in choices}[json.dumps(self.params[name])]
 """  # noqa: E501
+_SEEDING = """\
+import random, sys
+
+class Seeds:  # As in the trial, a library is seeded only if something imports it.
+    calls = {{"numpy.random": "seed", "torch": "manual_seed"}}
+    def seed(self, name): getattr(sys.modules[name], self.calls[name])({seed})
+    def find_spec(self, name, *where):
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :] if name in self.calls else []
+        for spec in filter(None, (finder.find_spec(name, *where) for finder in others)):
+            load = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (load(module), self.seed(name))
+            return spec
+
+random.seed({seed})
+sys.meta_path.insert(0, Seeds())
+for library in Seeds.calls.keys() & sys.modules.keys(): Seeds().seed(library)
+"""
 _CURRENT = """
 trial = Trial(Trial.params, {number})
 trial.dir.mkdir(parents=True, exist_ok=True)
@@ -41,9 +58,7 @@ with contextlib.suppress(ImportError):  # For code that asks Sweeper for its tri
 
 
 def seeding(subject: Subject) -> str:
-    calls = ("random.seed", "numpy.random.seed", "torch.manual_seed")
-    seeds = "; ".join(f"{call}({subject.trial.record.seed})" for call in calls)
-    return f"import random, numpy, torch\n{seeds}\n"
+    return _SEEDING.format(seed=subject.trial.record.seed)
 
 
 def stand_in(subject: Subject) -> str:
