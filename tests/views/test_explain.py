@@ -75,10 +75,11 @@ def test_under_a_budget_the_one_parameter_that_matters_is_found(sweeps, capsys):
     assert 0 <= low <= told["more_budget"]["gain"] <= high < 0.5
     unfinished = sum(not trial.values for trial in trials)
     assert f"From {len(trials)} trials, {unfinished} of them unfinished" in printed()
-    # A trial that was stopped at once is shown about as poor as it truly is.
+    # A trial that was stopped at once counts as about as poor as it truly is.
     worst = max(trials, key=lambda trial: lr_loss(trial.params["lr"]))
-    predicted = explanation_data(sweeps.study)[0]["predicted"][worst.number]
+    predicted = Explanation(sweeps.study).results[worst.number]
     assert predicted == pytest.approx(lr_loss(worst.params["lr"]), rel=0.25)
+    assert "predicted" not in explanation_data(sweeps.study)[0]  # That is too rough to be shown.
     space = pasted()
     assert [space["lr"].low, space["lr"].high, space["lr"].log] == [*lr["good"], True]
     assert space["dropout"].high == 0.5

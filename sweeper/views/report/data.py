@@ -94,22 +94,16 @@ def results_data(study: StudySnapshot) -> dict[str, Any]:
 def explanation_data(study: StudySnapshot) -> list[dict[str, Any]]:
     """One for each objective, and none for the runs of a confirmation."""
     count = 0 if study.folder.is_confirmation else len(study.directions)
-    return [_explanation(study, Explanation(study, index)) for index in range(count)]
+    return [_explanation(Explanation(study, index)) for index in range(count)]
 
 
-def _explanation(study: StudySnapshot, explanation: Explanation) -> dict[str, Any]:
-    results = explanation.results
+def _explanation(explanation: Explanation) -> dict[str, Any]:
     return {
         "whatMatters": explanation.what_matters(),
         "tooNarrow": explanation.too_narrow(),
         "moreBudget": explanation.more_budget(),
         "space": "\n".join(explanation.next_space()) if explanation.has_enough_trials else None,
         "parameters": [_parameter(*each) for each in explanation.parameters.items()],
-        "predicted": {
-            trial.number: results[trial.number]
-            for trial in study.trials
-            if not trial.values and math.isfinite(results.get(trial.number, math.nan))
-        },
     }
 
 

@@ -78,8 +78,7 @@ function importanceFigure(study, objective) {
 function effectFigure(study, param, objective) {
   const effect = effectsOf(study, objective).find(({ name }) => name === param?.name);
   const curve = (effect?.curve ?? []).filter(([, ...results]) => results.every(isNumber));
-  const { predicted } = explanationOf(study, objective) ?? {};
-  const y = curve.length ? (t) => objective.of(t) ?? predicted[t.number] : scoreIn(objective);
+  const y = scoreIn(objective);
   const trials = scored(study).filter((trial) => param?.of(trial) != null && y(trial) != null);
   if (!trials.length)
     return param ? "No completed trial has it." : "The trials have no parameters.";
@@ -92,7 +91,7 @@ function effectFigure(study, param, objective) {
   const under = curve.length ? effectTraces(curve, place, effect.isRange) : [];
   const notes = [
     `The ${effect?.isRange ? "line" : "diamond"} is the result with the other parameters as in the best trial, with its 90% interval.`,
-    trials.some((trial) => !trial.values) && "An open circle is a predicted result.",
+    cutShortNote(trials),
     effect?.good ? `Good: ${effect.good}.` : "No value is clearly better than another.",
   ];
   return {
