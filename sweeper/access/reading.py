@@ -220,6 +220,7 @@ def take_snapshot(
             else trial
             for trial in trials
         )
+    size = read_budget(settings["budget"]) if settings.get("budget") else None
     return StudySnapshot(
         name=manifest.name,
         folder=folder,
@@ -230,19 +231,11 @@ def take_snapshot(
         trials=trials,
         settings=settings,
         study=study,
-        budget=budget_use(study, owner, settings),
+        budget=BudgetUse(size.unit, size.total, 0.0) if size else None,
         in_python=manifest.origin.in_python,
         doubt=manifest.doubt,
         doubts_direction=manifest.doubts_direction,
-    )
-
-
-def budget_use(study: optuna.Study, owner: str, settings: Mapping[str, Any]) -> BudgetUse | None:
-    if not settings.get("budget"):
-        return None
-    size = read_budget(settings["budget"])
-    spent = internals.system_attrs(study).get(spending_key(owner), {})
-    return BudgetUse(size.unit, size.total, spent.get(size.unit, 0.0))
+    ).with_spending(internals.system_attrs(study).get(spending_key(owner), {}))
 
 
 def _manifest_of(folder: StudyFolder) -> Manifest:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any, Literal
@@ -18,6 +19,7 @@ from sweeper.study.layout import StudyFolder, TrialFolder
 from sweeper.study.manifest import State as State
 from sweeper.study.metrics import last_logged
 from sweeper.study.record import Outcome, Record, real_params, record_of
+from sweeper.study.wording import choices_of
 
 _PLAIN_OUTCOMES = {
     TrialState.COMPLETE: Outcome.COMPLETE,
@@ -139,6 +141,25 @@ class StudySnapshot:
     doubt: str | None = None
     """The doubt that stopped its last run."""
     doubts_direction: bool = False
+
+    def with_spending(self, spending: Mapping[str, float]) -> StudySnapshot:
+        """With what is spent of `budget`, and with the limits that are in force.
+
+        A value that was added to `compare` gets as much as the others had, even beyond a limit.
+        """
+
+        def in_force(name: str, limit: float) -> float:
+            by = self.settings.get("compare")
+            if not by or limit < spending.get(f"limit_{name}", math.inf):
+                return limit
+            values = choices_of(self.settings["space"][by]) or ()
+            return max(limit, len(values) * spending[f"least_{name}"])
+
+        if budget := self.budget:
+            total, spent = in_force("budget", budget.total), spending.get(budget.unit, 0.0)
+            budget = BudgetUse(budget.unit, total, spent)
+        n_trials = self.n_trials and int(in_force("n_trials", self.n_trials))
+        return replace(self, n_trials=n_trials, budget=budget)
 
     @property
     def latest_of_defaults(self) -> TrialSnapshot | None:

@@ -9,7 +9,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
@@ -72,12 +72,11 @@ class DisplayState:
 
     def __init__(self, study: StudySnapshot, began: float | None = None) -> None:
         """`began` is the time at which this run of the study began, where that is known."""
-        self.name = study.name
         self.study = study
         """The study as it was when the display began."""
-        self.n_trials = study.n_trials
-        self.spent = study.spent
-        self.budget = study.budget
+        self.n_trials, self.budget, self.spent = study.n_trials, study.budget, study.spent
+        self._last_set = study
+        """The study as it was when its limits were last set."""
         paused = (trial for trial in study.trials if trial.outcome is Outcome.PAUSED)
         self.paused = {trial.number: trial.frozen_memory for trial in paused}
         """With the memory of those that are frozen."""
@@ -119,10 +118,11 @@ class DisplayState:
                 if trial.outcome is Outcome.PAUSED:
                     self.paused[trial.number] = None
             case events.SettingsChanged(study) if not self._plan:
-                self.n_trials, self.budget = study.n_trials, study.budget
+                self._last_set, self.n_trials, self.budget = study, study.n_trials, study.budget
                 self.timeout = study.settings.get("timeout")
-            case events.BudgetSpent(spent) if self.budget:
-                self.budget = replace(self.budget, spent=spent.get(self.budget.unit, 0.0))
+            case events.BudgetSpent(spent) if not self._plan:
+                study = self._last_set.with_spending(spent)
+                self.n_trials, self.budget = study.n_trials, study.budget
             case events.TrialEnded(trial):
                 self.paused.pop(trial.number, None)
                 self.rows.pop(trial.number, None)
@@ -197,7 +197,7 @@ def _progress(state: DisplayState, now: float, width: int) -> Text:
             shares.append((now - state.began) / state.timeout)
     if left is not None and left >= 1:
         facts.append(f"about {show_duration(left)} left")
-    name = one_line(state.name, max(8, width // 4))
+    name = one_line(state.study.name, max(8, width // 4))
     line = Text.assemble((name, "bold"), "  ")
     # Room for the longest facts is set aside, so that the bar keeps its length as they change.
     length = min(60, width - cell_len(name) - 38 - 2 * len(str(total)) - 6 * bool(budget))
