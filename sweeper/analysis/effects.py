@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 from optuna.distributions import BaseDistribution
@@ -16,6 +16,8 @@ from optuna.trial import FrozenTrial
 from threadpoolctl import threadpool_limits
 
 from sweeper.search.curves import Array
+from sweeper.search.estimates import estimate_losses
+from sweeper.search.observations import observe
 from sweeper.search.points import (
     Point,
     Points,
@@ -24,9 +26,7 @@ from sweeper.search.points import (
     position_of,
     value_at,
 )
-
-if TYPE_CHECKING:
-    from sweeper.search.posterior import Posterior
+from sweeper.search.posterior import Posterior
 
 FEWEST_TRIALS = 8
 SURE = 0.95
@@ -88,6 +88,10 @@ class Effects:
     """By number, the result or predicted result of each trial that counts. Failed is infinite."""
 
 
+_latest: dict[str, Effects] = {}
+"""The last fit, by all that it depends on. The report and then the summary ask for the same."""
+
+
 def effects_of(
     trials: Sequence[FrozenTrial],
     space: Mapping[str, BaseDistribution],
@@ -101,11 +105,6 @@ def effects_of(
     if len(trials) < FEWEST_TRIALS or not unknown:
         seen = (each for each in trials if each.values or each.intermediate_values)
         return Effects(unknown, results={each.number: math.nan for each in seen})
-    # These import scipy, which is slow.
-    from sweeper.search.estimates import estimate_losses
-    from sweeper.search.observations import observe
-    from sweeper.search.posterior import Posterior
-
     observations, sign = observe(trials, minimize, max_step), 1 if minimize else -1
     losses = estimate_losses(observations)
     counts = ~np.isnan(losses[0])
@@ -114,6 +113,9 @@ def effects_of(
     results = dict(zip(numbers, (sign * losses[0]).tolist(), strict=True))
     if len(used) < FEWEST_TRIALS or len(set(losses[0])) < 2:
         return Effects(unknown, results=results)
+    key = repr((space, best, sign, numbers, [each.params for each in used], losses.tolist()))
+    if known := _latest.get(key):
+        return known
     points = Points([Point.of(each.params, space) for each in used])
     # While trials keep the cores busy, the threads of BLAS mostly wait for each other.
     with threadpool_limits(limits=1, user_api="blas"):
@@ -124,7 +126,10 @@ def effects_of(
         slices = _Slices(posterior, points, [(used[row], points.tried[row]) for row in order], sign)
         found = {name: slices.effect(column) for column, name in enumerate(points.names)}
         gain = slices.gain(losses[0]) if best in numbers else None
-    return Effects(unknown | {n: each for n, each in found.items() if each}, gain, results)
+    effects = Effects(unknown | {n: each for n, each in found.items() if each}, gain, results)
+    _latest.clear()
+    _latest[key] = effects
+    return effects
 
 
 class _Slices:
@@ -149,7 +154,8 @@ class _Slices:
         rows = np.array([row for _, row in having])
         values, positions = _grid(distribution)
         losses = self._posterior.losses_of(self._along(column, rows[:1]))
-        curve = [(v, _quantiles(self._sign * each)) for v, each in zip(values, losses, strict=True)]
+        bands = np.quantile(self._sign * losses, INTERVAL, axis=1).T.tolist()
+        curve = [(value, Quantiles(*band)) for value, band in zip(values, bands, strict=True)]
         importance, whole = _quantiles(self._shares[column]), Effect.unknown(distribution).good
         if (chance := self._posterior.has_effect[column]) < SURE:
             is_likely = chance >= LIKELY and self._posterior.any_has_effect >= SURE

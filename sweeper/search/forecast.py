@@ -14,8 +14,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.spatial.distance import cdist
-from scipy.special import ndtri
 
 from sweeper.search.curves import SHARES, WHOLE, Array, Curve
 
@@ -114,6 +112,8 @@ class Forecast:
 
     def _score(self, curves: Sequence[Curve], passed: NDArray[np.int64]) -> Array:
         """A row for each trial, with a column for each milestone and one for the result."""
+        from scipy.special import ndtri  # It is slow to import, and many summaries need none.
+
         columns = [*self.milestones, -1]
         losses = _losses(curves)[:, columns]
         # A final loss fills all the columns after a trial's last milestone, but counts only once.
@@ -167,9 +167,11 @@ def _losses(curves: Sequence[Curve]) -> Array:
 
 def _kernel(features: Array) -> Array:
     dimensions = max(features.shape[1], 1)
-    squares = (
-        cdist(features, features, "sqeuclidean") if features.size else np.zeros([len(features)] * 2)
-    )
+    squares = np.zeros([len(features)] * 2)
+    if features.size:
+        from scipy.spatial.distance import cdist
+
+        squares = cdist(features, features, "sqeuclidean")
     near = np.exp(squares * (-7 / (2 * LENGTH_SCALE**2 * dimensions)))
     kernel: Array = PARAMETER_SHARE * (near + LINEAR / dimensions * features @ features.T)
     return kernel

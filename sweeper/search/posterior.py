@@ -13,7 +13,6 @@ import math
 
 import numpy as np
 from numpy.polynomial.legendre import legvander
-from scipy.linalg import solve_triangular
 
 from sweeper.search.curves import Array
 from sweeper.search.points import Points, count_choices, count_values
@@ -80,8 +79,10 @@ class Posterior:
         self.any_has_effect = float(np.isfinite(states[:, :count]).any(axis=1).mean())
         features = np.hstack([np.ones((len(levels), 1)), *blocks])
         states = self._random.choice(states, STATES, replace=False)
-        self._weights = np.hstack([self._draw(features, state) for state in states])
-        self._scales = np.repeat(self._levels(states)[2], DRAWS, axis=0).T
+        levels, errors, scales = self._levels(states)
+        by_state = zip(levels, *self._variances(states, errors), strict=True)
+        self._weights = np.hstack([self._draw(features, *each) for each in by_state])
+        self._scales = np.repeat(scales, DRAWS, axis=0).T
         self.noise: Array = np.repeat(np.exp(states[:, -3]) + self._least_noise, DRAWS)
         """The standard deviation of a complete trial's level."""
 
@@ -157,19 +158,21 @@ class Posterior:
         random, count = self._random, len(self._space.names)
         seen = random.permutation(len(self._has_failed))[:MOST_IN_CHAIN]
         size = len(seen)
-        chains, diagonal = int(np.clip(300 // size, *CHAINS)), np.arange(size)
+        chains = int(np.clip(300 // size, *CHAINS))
         kernels = np.array([(each[seen] @ each[seen].T).ravel() for each in blocks])
         # With the levels as a last row, one factorization also gives their whitened values.
         bordered = np.full((chains, size + 1, size + 1), 1e12)
+        diagonal = bordered.reshape(chains, -1)[:, : -1 : size + 2]
+        excess = self._excess[0, seen].clip(0)
 
         def log_likelihood(states: Array, levels: Array, errors: Array, scale: Array) -> Array:
             of_blocks, of_trials = self._variances(states, errors)
             bordered[:, :-1, :-1] = (of_blocks @ kernels + 1).reshape(chains, size, size)
-            bordered[:, diagonal, diagonal] += of_trials[:, seen]
+            diagonal[:] += of_trials[:, seen]
             bordered[:, -1, :-1] = levels[:, seen]
             factor = np.linalg.cholesky(bordered)
-            stretch = scale[:, 2:] * (scale[:, :1] + self._excess[0, seen].clip(0))
-            terms = np.log(stretch * factor[:, diagonal, diagonal]) + factor[:, -1, :-1] ** 2 / 2
+            stretch = scale[:, 2:] * (scale[:, :1] + excess)
+            terms = np.log(stretch * factor.diagonal(0, 1, 2)[:, :-1]) + factor[:, -1, :-1] ** 2 / 2
             total: Array = -terms.sum(axis=1)
             return total
 
@@ -189,18 +192,16 @@ class Posterior:
             kept.append(states)
         return np.vstack(kept[WARM_UP:])
 
-    def _draw(self, features: Array, state: Array) -> Array:
-        """Weights for the features, whose first is the constant."""
-        [levels], errors, _ = self._levels(state[None])
-        [of_blocks], [of_trials] = self._variances(state[None], errors)
+    def _draw(self, features: Array, levels: Array, of_blocks: Array, of_trials: Array) -> Array:
+        """Weights for the features, whose first is the constant, given one state's variances."""
         sizes = np.sqrt(np.append(1, of_blocks[self._block_of]))
         used, noise = sizes > 0, np.sqrt(of_trials)
         scaled = features[:, used] * sizes[used] / noise[:, None]
-        factor = np.linalg.cholesky(scaled.T @ scaled + np.eye(used.sum()))
-        half = solve_triangular(factor, scaled.T @ (levels / noise), lower=True)
-        draws = half[:, None] + self._random.standard_normal((len(half), DRAWS))
+        precision = scaled.T @ scaled + np.eye(used.sum())
+        luck = np.linalg.cholesky(precision) @ self._random.standard_normal((used.sum(), DRAWS))
+        draws = np.linalg.solve(precision, (scaled.T @ (levels / noise))[:, None] + luck)
         weights = np.zeros((len(sizes), DRAWS))
-        weights[used] = solve_triangular(factor.T, draws) * sizes[used, None]
+        weights[used] = draws * sizes[used, None]
         return weights
 
 

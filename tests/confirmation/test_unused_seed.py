@@ -45,7 +45,7 @@ def test_one_finalist_may_have_no_randomness(sweeps):
     ("curve", "runs"),
     [
         (lambda x, _: [round(x + 1 / step, 2) for step in (1, 2, 3)], 4),
-        (lambda x, _: [math.log(x + 1) / 7], 5),
+        (lambda x, _: [math.log(x + 1) / 70], 5),
     ],
     ids=["rounded curves", "exact results"],
 )

@@ -9,19 +9,19 @@ def data_in(path):
     return json.loads(re.search('type="application/json">(.*?)</script>', path.read_text())[1])
 
 
-def test_sweep_report_writes_the_page_again_and_loads_neither_torch_nor_plotly(project):
+def test_sweep_report_writes_the_page_again_and_loads_no_large_library(project):
     project.run(
         """
         def objective(trial):
             return trial.suggest_float("x", 0, 1) + 0 * trial.suggest_float("idle", 0, 1)
         """,
-        n_trials=6,
+        n_trials=8,
     )
     report = project.path / "sweeps/demo/report.html"
     report.unlink()
     done = project.python("-X", "importtime", "-m", "sweeper", "report", "sweeps/demo")
     assert "sweeps/demo/report.html" in done.stdout
-    assert not re.search(r"\| +(torch|plotly\.\w+)$", done.stderr, re.MULTILINE)
+    assert not re.search(r"\| +(torch|scipy\.\w+|plotly\.\w+)$", done.stderr, re.MULTILINE)
     assert [each["name"] for each in data_in(report)["explanations"][0]["parameters"]] == [
         "x",
         "idle",
