@@ -96,6 +96,11 @@ class DisplayState:
         self._runs: dict[int, TrialSnapshot] = {}
         self._follow_plan(*study.trials)
 
+    @property
+    def total(self) -> int | None:
+        """`n_trials`, with any trial that runs beyond it, such as one of new `defaults`."""
+        return self.n_trials and max(self.n_trials, self.spent + len(self.rows))
+
     def apply(self, event: events.Event) -> None:
         match event:
             case events.Measured(number, measurement) if row := self.rows.get(number):
@@ -159,10 +164,12 @@ class DisplayState:
         return min(estimates, default=None)
 
     def _follow_plan(self, *trials: TrialSnapshot) -> None:
-        """The number of a confirmation's runs changes with their results."""
+        """Runs that a dropped finalist saves may go to further seeds, so they count to the end."""
         if self._plan:
             self._runs.update((trial.number, trial) for trial in trials)
-            self.n_trials = runs_expected(self._plan, self._runs.values())
+            expected = runs_expected(self._plan, self._runs.values())
+            is_over = expected == self.spent
+            self.n_trials = expected if is_over else max(expected, self.n_trials or 0)
 
     def _count(self, trial: TrialSnapshot) -> None:
         self.outcomes[trial.outcome] += 1
@@ -186,7 +193,7 @@ def draw(state: DisplayState, now: float, width: int, height: int) -> list[Text]
 
 
 def _progress(state: DisplayState, now: float, width: int) -> Text:
-    total, left = state.n_trials, state.time_left(now)
+    total, left = state.total, state.time_left(now)
     facts = [f"{state.spent}/{total} trials" if total else counted(state.spent, "trial")]
     shares = [state.spent / total] if total else []
     if budget := state.budget:

@@ -119,7 +119,7 @@ class ProgressView:
         state, room = self._state, self._screen.room()
         line = event_lines.trial_ended(trial, leads=trial.number in state.answer)
         if room is None:
-            line.append(f" [{state.spent}/{state.n_trials}]" if state.n_trials else "")
+            line.append(f" [{state.spent}/{state.total}]" if state.total else "")
             return [line, *event_lines.where_to_look(trial, state.study)]
         width, _ = room
         if trial.outcome.is_failure:

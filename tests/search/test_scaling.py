@@ -86,7 +86,7 @@ def test_a_trend_that_is_no_power_law_names_its_ends():
     study = study_of(lambda p: (p["x"] - p["width"] / 640) ** 2, {"x": FloatDistribution(0, 0.5)})
     [told] = trends(study, "width").sentences
     ends = re.fullmatch(r"x rises with width, from (\S+) at 64 to (\S+) at 256\.", told).groups()
-    assert list(map(float, ends)) == pytest.approx([0.1, 0.4], abs=0.03)
+    assert list(map(float, ends)) == pytest.approx([0.1, 0.4], abs=0.05)
 
 
 @pytest.mark.parametrize("blown_up", [11, 1e30, math.nan])

@@ -1,5 +1,6 @@
 """What is said to be spent never passes the total beside it."""
 
+import random
 import re
 
 import pytest
@@ -27,7 +28,7 @@ def amounts(line):
     return tuple(map(float, re.search(r"([\d.]+)(?:/| of )([\d.]+) tr", line).groups()))
 
 
-@pytest.mark.parametrize("limit", [{"n_trials": 4}, {"budget": "4x"}])
+@pytest.mark.parametrize("limit", [{"n_trials": 6}, {"budget": "6x"}])
 def test_a_value_that_is_added_to_compare_raises_the_total(sweeps, progress, capsys, limit):
     def objective(trial):
         return trial.train([trial.params["x"] + 1, trial.params["x"]])
@@ -37,4 +38,17 @@ def test_a_value_that_is_added_to_compare_raises_the_total(sweeps, progress, cap
         sweeps.run(objective, space=space, compare="opt", confirm=False, **limit)
     assert all(spent <= total for spent, total in map(amounts, progress))
     study = sweeps.study
-    assert amounts(progress[-1]) == (6, 6) and (study.n_trials or study.budget.total) == 6
+    assert amounts(progress[-1]) == (9, 9) and (study.n_trials or study.budget.total) == 9
+
+
+def test_the_total_holds_still_in_a_confirmation_and_covers_new_defaults(sweeps, progress):
+    def objective(trial):
+        x = trial.params["x"]
+        return x + random.Random(f"{x} {trial.seed}").gauss(0, 0.01)
+
+    space, enqueue = {"x": [0, 3, 3.0001, 8, 9]}, [{"x": x} for x in (3.0001, 8, 9)]
+    settings = {"space": space, "enqueue": enqueue, "n_trials": 4}
+    sweeps.run(objective, **settings, defaults={"x": 3}, confirm=True)
+    assert {amounts(line)[1] for line in progress if "confirmation" in line} == {20}
+    sweeps.run(objective, **settings, defaults={"x": 0})
+    assert amounts(progress[-1]) == (5, 5)

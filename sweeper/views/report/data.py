@@ -62,7 +62,7 @@ def progress_data(study: StudySnapshot) -> dict[str, Any]:
         "name": study.name,
         "state": study.state,
         "spent": study.spent,
-        "nTrials": study.n_trials,
+        "nTrials": study.n_trials and max(study.n_trials, study.spent),
         "budget": asdict(study.budget) if study.budget else None,
         "queue": pending_jobs(study),
         "objectives": [
