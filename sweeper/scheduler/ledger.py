@@ -229,6 +229,12 @@ class Ledger:
         progress.last_step, progress.last_time = step, seconds
         self._extend(training, step, value)
 
+    def charge_unreported(self, number: int, steps: int) -> None:
+        """A command trains on until the signal that stops it arrives."""
+        if copy := self._copies.get(number):
+            copy.charge_unreported(number, steps)
+        self._steps += steps
+
     def ended(
         self,
         number: int,
@@ -269,6 +275,7 @@ class Ledger:
         number, reports = trial.number, trial.reports
         history, steps = trial.record.history or (_estimated(trial, reports),), sorted(reports)
         self.trainings[number] = Training(number, trial.record.may_pause, trial.record.max_step)
+        self.charge_unreported(number, trial.record.unreported_steps)
         for attempt in history:
             self.began(number, is_thawed=attempt.is_thawed)
             first, last = attempt.first_step, attempt.last_step

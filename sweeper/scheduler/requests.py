@@ -101,6 +101,13 @@ class Requests:
                 attempt.forced = attempt.forced or Cut.STARTS_OVER
                 self._core.do(m.Respond(request, DISMISSAL))
                 self._core.stop(attempt, kill=True)
+            case wire.TrainedOn(step=step):
+                steps = max(step - (attempt.progress.last_step or 0), 0)
+                self._sweep.ledgers[attempt.study].charge_unreported(trial.id.number, steps)
+                trial.record = trial.record.but(
+                    unreported_steps=trial.record.unreported_steps + steps
+                )
+                self._core.do(m.Respond(request, RECEIPT))
             case wire.Remark():
                 attempt.checkpointed |= isinstance(message, wire.Checkpointed)
                 self._core.do(m.Respond(request, RECEIPT))

@@ -147,6 +147,8 @@ class Record(Frozen):
     continuations: int = 0
     """How often it ran out of memory and went on from a checkpoint."""
     furthest_step: int | None = None
+    unreported_steps: int = 0
+    """Those that its command trained between a last report and being stopped. They cost budget."""
     rung: Rung = ()
     misfits: tuple[Misfit, ...] = ()
     source: str | None = None

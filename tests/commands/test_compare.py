@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 SCRIPT = """
     import argparse, random
     parser = argparse.ArgumentParser()
@@ -12,6 +14,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.ci
 def test_sizes_are_compared_and_confirmed_only_when_asked(project):
     project.write("train.py", SCRIPT)
     trials = project.run(

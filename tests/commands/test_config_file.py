@@ -100,6 +100,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.ci
 def test_a_script_gets_flags_overrides_and_a_file_also_after_a_move(project):
     pytest.importorskip("omegaconf")
     project.write("train.py", SCRIPT)

@@ -3,10 +3,7 @@
 import json
 import textwrap
 
-import optuna
 import pytest
-
-from sweeper import load_study
 
 X = {"x": {"low": 0.0, "high": 1.0}}
 
@@ -33,7 +30,11 @@ RESUMES = """
 
 
 @pytest.mark.parametrize(
-    ("name", "python"), [("state.json", "python"), ("epoch_{len(saved)}.json", "python -B")]
+    ("name", "python"),
+    [
+        ("state.json", "python"),
+        pytest.param("epoch_{len(saved)}.json", "python -B", marks=pytest.mark.ci),
+    ],
 )
 def test_trials_that_feed_on_each_other_stop_and_the_mended_study_goes_on(project, name, python):
     source, command = RESUMES.replace("NAME", name), f"{python} train.py {{x}}"
@@ -47,6 +48,7 @@ def test_trials_that_feed_on_each_other_stop_and_the_mended_study_goes_on(projec
     assert all(t["values"] == [2 + t["params"]["x"]] for t in trials if t["values"])
 
 
+@pytest.mark.ci
 def test_try_shows_the_doubt_about_a_checkpoint_that_was_there_before(project):
     project.write("out/state.json", '{"loss": 1.5}')
     project.write(
@@ -87,7 +89,7 @@ PARSES = """
 """
 
 
-@pytest.mark.parametrize("python", ["python", "python -B"])
+@pytest.mark.parametrize("python", ["python", pytest.param("python -B", marks=pytest.mark.ci)])
 def test_a_flag_that_the_script_drops_stops_the_first_trial_however_noisy(project, python):
     source = PARSES.replace("USE", "")
     project.write("train.py", textwrap.dedent(source))
@@ -101,73 +103,18 @@ def test_a_flag_that_the_script_drops_stops_the_first_trial_however_noisy(projec
     assert trials[1]["params"] == {"x": 0.25}
 
 
-@pytest.mark.parametrize(
-    "use",
-    [
-        "arguments.rate = float(rest[1])",
-        "parser.add_argument('--lr'); parser.parse_args()",
-        "import sys; arguments.rate = float(sys.argv[2])",
-    ],
-)
-def test_a_flag_that_the_script_reads_in_a_second_step_is_no_doubt(project, use):
-    project.write("train.py", textwrap.dedent(PARSES).replace("USE", use))
-    trials = project.run(command="python train.py --lr {x}", metric="val_loss", space=X, n_trials=1)
-    assert outcomes(trials) == ["complete"]
-
-
-@pytest.mark.parametrize(
-    "storage", [None, pytest.param("sqlite:///study.db", marks=pytest.mark.slow)]
-)
-def test_the_values_of_identical_runs_are_withdrawn_from_the_storage(project, storage):
-    source = """
-        for epoch in range(1, 5):
-            print("val_loss:", RATE + 1 / epoch)
-    """
-    settings = {"storage": storage, "n_trials": 6}
-    trials = sweep_script(project, source.replace("RATE", "-1"), status=2, **settings)
-    assert outcomes(trials) == ["doubted"] * 5 and "the very same run" in project.last.stderr
-    assert json.loads((project.path / "sweeps/demo/best.json").read_text()) is None
-    assert not load_study("sweeps/demo").get_trials(states=[optuna.trial.TrialState.COMPLETE])
-
-    trials = sweep_script(project, source.replace("RATE", "float(sys.argv[1])"), **settings)
-    assert outcomes(trials)[5:] == ["complete"] * 6
-    assert load_study("sweeps/demo").best_value == min(t["params"]["x"] for t in trials[5:]) + 0.25
-
-
-@pytest.mark.parametrize(
-    "storage", [None, pytest.param("sqlite:///study.db", marks=pytest.mark.slow)]
-)
-def test_a_climbing_metric_asks_for_its_direction_and_keeps_its_trial(project, storage):
-    source = """
-        for epoch in range(1, 5):
-            print("quality:", float(sys.argv[1]) - 1 / epoch)
-    """
-    settings = {"metric": "quality", "storage": storage, "enqueue": [{"x": 0.99}, {"x": 0.0}]}
-    for _ in range(2):
-        assert outcomes(sweep_script(project, source, status=2, **settings)) == ["complete"]
-        assert "\n  direction: maximize\n" in project.last.stderr
-    assert project.status()["best"] is None
-
-    sweep_script(project, source, direction="maximize", n_trials=2, **settings)
-    assert (project.status()["best"]["number"], load_study("sweeps/demo").best_value) == (0, 0.74)
-
-
-def test_from_python_a_doubt_is_a_config_error_and_an_unnamed_study_goes_on(project):
-    script = """
-        import sweeper
-
-        try:
-            sweeper.Sweeper(command="echo y={x}", metric="y", space={"x": [1, 2]}, MORE).run(2)
-        except sweeper.ConfigError as error:
-            print(error)
-    """
-    assert (
-        'direction="maximize"'
-        in project.python(project.write("s.py", script.replace("MORE", ""))).stdout
-    )
-    project.python(project.write("s.py", script.replace("MORE", "direction='maximize'")))
-    assert [path.name for path in (project.path / "sweeps").iterdir()] == ["command"]
-    assert outcomes(project.trials("sweeps/command")) == ["complete"] * 2
+def test_a_flag_that_the_script_reads_in_a_second_step_is_no_doubt(project):
+    uses = {
+        "rest": "arguments.rate = float(rest[1])",
+        "parser": "parser.add_argument('--lr'); parser.parse_args()",
+        "argv": "import sys; arguments.rate = float(sys.argv[2])",
+    }
+    for name, use in uses.items():
+        project.write(f"by_{name}.py", textwrap.dedent(PARSES).replace("USE", use))
+    space = {"use": list(uses), "x": [0.5]}
+    command = "python by_{use}.py --lr {x}"
+    trials = project.run(command=command, metric="val_loss", space=space, sampler="grid")
+    assert outcomes(trials) == ["complete"] * 3
 
 
 def test_derived_values_reach_the_config_and_the_flags_and_follow_the_folder(project):
@@ -198,6 +145,7 @@ def test_derived_values_reach_the_config_and_the_flags_and_follow_the_folder(pro
     assert (project.path / "sweeps/demo/best/last.pt").exists()
 
 
+@pytest.mark.ci
 def test_an_edit_of_an_imported_module_is_noticed_and_no_verdict_mixes_two(project):
     project.write("model.py", "OFFSET = 0")
     source = """

@@ -7,6 +7,7 @@ import pytest
 import sweeper
 from tests.project import wait_until
 
+CI = pytest.mark.ci
 PRELUDE = """
 import pathlib, signal, sys, time
 
@@ -66,11 +67,15 @@ print(f"final loss={file.read_text()}")
 @pytest.mark.parametrize(
     ("script", "stop", "trained"),
     [
-        pytest.param(RESUMES_WHOLE, signal.SIGKILL, "12334", id="resumes whole"),
-        pytest.param(SAVES_ON_SIGTERM, signal.SIGINT, "1234", id="saves on SIGTERM"),
-        pytest.param(SAVES_THEN_PRINTS, signal.SIGINT, "12341234", id="saves then prints"),
-        pytest.param(SAVES_NO_COUNTER, signal.SIGKILL, None, id="saves no counter"),
-        pytest.param(TAKES_SIGTERM_FOR_THE_END, signal.SIGINT, "1231234", id="ends on SIGTERM"),
+        pytest.param(RESUMES_WHOLE, signal.SIGKILL, "12334", id="resumes whole", marks=CI),
+        pytest.param(SAVES_ON_SIGTERM, signal.SIGTERM, "1234", id="saves on SIGTERM"),
+        pytest.param(
+            SAVES_THEN_PRINTS, signal.SIGINT, "12341234", id="saves then prints", marks=CI
+        ),
+        pytest.param(SAVES_NO_COUNTER, signal.SIGKILL, None, id="saves no counter", marks=CI),
+        pytest.param(
+            TAKES_SIGTERM_FOR_THE_END, signal.SIGINT, "1231234", id="ends on SIGTERM", marks=CI
+        ),
     ],
 )
 def test_an_interrupted_script_gives_the_values_of_a_whole_run(project, script, stop, trained):
@@ -82,10 +87,11 @@ def test_an_interrupted_script_gives_the_values_of_a_whole_run(project, script, 
     readings = project.path / "sweeps/demo/trials/0000/checkpoints/readings.jsonl"
     wait_until(lambda: readings.read_text().count("value") == 2)
     sweep.send_signal(stop)
-    sweep.wait()
+    assert sweep.wait() == (-stop if stop == signal.SIGKILL else 128 + stop)
     wait_until(lambda: not project.processes())
     project.sweep("resume", "sweeps/demo")
     (trial,) = sweeper.load_study("sweeps/demo").trials
     assert (trial.value, trial.intermediate_values) == (1, {0: 4, 1: 3, 2: 1, 3: 2})
+    assert trained != "1234" or project.trials()[0]["attempts"] == 2
     # A script that is started over runs on until the kill reaches it.
     assert not trained or "".join((project.path / "epochs").read_text().split()) == trained

@@ -10,8 +10,8 @@ from tqdm import tqdm
 
 from sweeper.config.command import read_metric
 from sweeper_workers.command.misreadings import config_line
-from sweeper_workers.command.printed_metrics import Lines, MetricReader, names_with_numbers
-from sweeper_workers.command.similar_names import misspelt_in
+from sweeper_workers.command.missing_values import describe_output, misspelt_in
+from sweeper_workers.command.printed_metrics import Lines, MetricReader
 from sweeper_workers.protocol.job import Metric
 
 
@@ -177,7 +177,8 @@ def test_a_line_without_an_end_is_not_kept_whole():
 
 
 def test_the_names_that_were_printed_can_be_listed():
-    assert names_with_numbers("val_loss=1 a=b {'acc': '2'} val_loss=3") == ["val_loss", "acc"]
+    told = describe_output("val_loss=1 a=b {'acc': '2'} val_loss=3")
+    assert told == "it printed values for val_loss, acc"
 
 
 @given(st.lists(WORDS, min_size=10, max_size=40).map(b"".join))
@@ -556,4 +557,4 @@ def test_a_reading_has_the_other_numbers_of_its_line_but_for_times_and_sizes():
     ids=lambda case: str(case)[-12:],
 )
 def test_only_another_spelling_of_a_missing_metric_is_offered(output, name, meant):
-    assert misspelt_in(output, name, names_with_numbers(output)) == meant
+    assert misspelt_in(output, name) == meant

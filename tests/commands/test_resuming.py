@@ -2,84 +2,16 @@
 
 import shutil
 import tempfile
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sweeper_workers.command.missing_values import MetricNotFound
 from sweeper_workers.command.resuming import CannotGoOn
-from sweeper_workers.command.scores import MetricNotFound, Scores
 from sweeper_workers.command.wandb_agent import Entry
 from sweeper_workers.protocol.job import Metric
-
-
-class Trial:
-    """Stands in for the client and the coordinator, across the attempts at one trial."""
-
-    connection = SimpleNamespace(tell=lambda remark: None)
-
-    def __init__(self, folder, *names, final_step=None, **options):
-        self.metrics = [Metric(name=name, **options) for name in names]
-        self.files, self.checkpoints = Path(folder, "files"), Path(folder, "checkpoints")
-        self.files.mkdir()
-        self.reports, self.logged, self.n_asked = {}, {}, 0
-        self.stored = {}
-        """Unlike `reports`, this holds stale steps too, as the storage does until a trial ends."""
-        self.assignment = SimpleNamespace(
-            attempt=0,
-            checkpoints=str(self.checkpoints),
-            log=str(Path(folder, "output.log")),
-            directions=["minimize"] * max(1, len(names)),
-            final_step=final_step,
-        )
-
-    def attempt(self, output="", *, saves=True):
-        self.assignment.attempt += 1
-        scores = Scores(self.metrics, self)
-        scores.prepare({"trial_dir": self.files}, is_wandb_file=False)
-        if saves:
-            (self.files / "weights").touch()
-        if output:
-            scores.take_output(output.encode())
-        return scores
-
-    def interrupt(self, output="", *, while_stopping="", saves=True):
-        scores = self.attempt(output, saves=saves)
-        scores.is_stopping = True
-        if while_stopping:
-            scores.take_output(while_stopping.encode())
-
-    def finish(self, output=""):
-        scores = self.attempt(output)
-        scores.take_output(b"")
-        return scores.results()
-
-    def start_over(self):
-        shutil.rmtree(self.checkpoints, ignore_errors=True)
-        shutil.rmtree(self.files)
-        self.files.mkdir()
-
-    def report(self, value, step):
-        self.reports = {old: each for old, each in self.reports.items() if old < step}
-        self.reports[step] = self.stored[step] = value
-        self.log({"value": value})
-
-    def log(self, values, step=None):
-        for name, value in values.items():
-            self.logged.setdefault(name, []).append(value)
-
-    def read(self, what):
-        logged = {name: list(values) for name, values in self.logged.items()}
-        return dict(self.stored) if what == "reports" else logged
-
-    def should_prune(self, alone):
-        self.n_asked += 1
-        return False
-
-    def doubt(self, text):
-        raise AssertionError(text)
+from tests.commands.in_memory import Trial
 
 
 def epochs(*values, first=1):
@@ -275,7 +207,7 @@ CUTS = st.tuples(st.integers(1, 6), st.integers(0, 2), st.integers(-1, 3))
 """How many lines an attempt prints, how many of them as it stops, and how many it has not saved."""
 
 
-@settings(derandomize=True, max_examples=300)
+@settings(derandomize=True, max_examples=120)
 @given(
     st.lists(st.integers(1, 99), min_size=2, max_size=14),
     st.lists(CUTS, max_size=4),

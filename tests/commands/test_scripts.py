@@ -7,11 +7,15 @@ from pathlib import Path
 import pytest
 
 import sweeper
-from tests.project import REPOSITORY, wait_until
+from tests.project import REPOSITORY
 
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def ci(*values):
+    return pytest.param(*values, marks=pytest.mark.ci)
 
 
 def grid(project, script, space, command="python train.py {case}", **settings):
@@ -26,7 +30,7 @@ def outcomes(trials):
     return {case: (trial["outcome"], *(trial["values"] or ())) for case, trial in trials.items()}
 
 
-@pytest.mark.parametrize("python", ["python", "python -B"], ids=["forked", "executed"])
+@pytest.mark.parametrize("python", ["python", ci("python -B")], ids=["forked", "executed"])
 def test_a_script_runs_as_it_would_from_a_shell(project, python):
     project.write("code/sibling.py", "")
     project.write(
@@ -136,45 +140,6 @@ def test_a_script_can_report_through_the_current_trial(project, python):
     assert "never uses `case`" in project.last.stderr
 
 
-def test_a_metric_file_that_the_trial_did_not_write_is_an_error(project):
-    script = """
-        import pathlib, sys
-
-        if sys.argv[1] != "quits":
-            pathlib.Path("r.json").write_text('{"loss": 1}')
-        if sys.argv[1] == "again":
-            print("train loss 3\\nvalid loss 4")
-        """
-    project.write("r.json", '{"loss": 1}')
-    metric = {"name": "loss", "file": "r.json"}
-    trials = grid(project, script, {"case": ["writes", "quits", "again"]}, metric=metric)
-    assert outcomes(trials) == {
-        "writes": ("complete", 1),
-        "quits": ("error",),
-        "again": ("complete", 1),
-    }
-    assert "did not write the metric file r.json" in trials["quits"]["reason"]
-
-
-def test_several_metrics_come_from_output_and_files(project):
-    script = """
-        import pathlib, sys
-
-        print("Took 3 s\\nTook 5 s\\nTook 4 s")
-        if sys.argv[1] != "absent":
-            pathlib.Path(sys.argv[2], "r.json").write_text('{"%s": {"acc": 0.5}}' % sys.argv[1])
-        """
-    metric = [
-        {"name": "test.acc", "file": "{trial_dir}/r.json"},
-        {"name": "time", "pattern": r"Took (\S+) s", "reduce": "best"},
-    ]
-    space, command = {"case": ["test", "val", "absent"]}, "python -m train {case} {trial_dir}"
-    trials = grid(project, script, space, command, metric=metric, direction=["min", "max"])
-    assert trials["test"]["values"] == [0.5, 5]
-    assert "has no test.acc; it has val" in trials["val"]["reason"]
-    assert "cannot read test.acc" in trials["absent"]["reason"]
-
-
 def test_a_script_that_runs_out_of_memory_goes_down_its_ladders(project):
     script = """
         import os, pathlib, sys
@@ -189,7 +154,7 @@ def test_a_script_that_runs_out_of_memory_goes_down_its_ladders(project):
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
         print("loss=1")
         """
-    command = "python train.py {micro_batch} {grad_accum} {checkpointing} {trial_dir}"
+    command = "python -m train {micro_batch} {grad_accum} {checkpointing} {trial_dir}"
     ladders = {"micro_batch_of": "batch", "fallbacks": {"checkpointing": [False, True]}}
     metric = {"name": "loss", "reduce": "best"}
     trials = grid(project, script, {"batch": [4]}, command, metric=metric, **ladders)
@@ -200,7 +165,7 @@ def test_a_script_that_runs_out_of_memory_goes_down_its_ladders(project):
 
 
 @pytest.mark.parametrize(
-    "command", ["python -u train.py", slow("python -m train"), slow("./installed")]
+    "command", [ci("python -u train.py"), slow("python -m train"), slow("./installed")]
 )
 def test_our_own_python_starts_from_the_fork_server(project, command):
     script = """
@@ -217,7 +182,7 @@ def test_our_own_python_starts_from_the_fork_server(project, command):
 
 @pytest.mark.parametrize(
     ("command", "message"),
-    [("python absent.py", "'absent.py' is not in"), slow("train.py", "write `python train.py`")],
+    [ci("python absent.py", "'absent.py' is not in"), slow("train.py", "write `python train.py`")],
 )
 def test_a_command_that_cannot_start_spends_no_budget(project, command, message):
     assert project.run(command=command, metric="loss", status=2) == []
@@ -232,27 +197,6 @@ def test_a_stalled_script_shows_where_it_is(project):
     assert "train.py:3" in trials["1"]["reason"]
 
 
-def test_an_interrupted_script_is_told_to_stop_and_runs_again(project):
-    script = """
-        import pathlib, signal, sys, threading
-
-        saved = pathlib.Path(sys.argv[1], "saved")
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(saved.touch()))
-        print("epoch 2 loss=1" if saved.exists() else "epoch 1 loss=2")
-        if not saved.exists():
-            pathlib.Path("started").touch()
-            threading.Event().wait()
-        """
-    project.write("train.py", script)
-    project.config(command="python train.py {trial_dir}", metric="loss", n_trials=1)
-    sweep = project.start()
-    wait_until((project.path / "started").exists)
-    sweep.terminate()
-    assert sweep.wait() == 143
-    project.sweep("resume", "sweeps/demo")
-    assert [(trial["values"], trial["attempts"]) for trial in project.trials()] == [([1], 2)]
-
-
 @pytest.mark.slow
 def test_the_example_runs(project):
     shutil.copytree(REPOSITORY / "configs", project.path / "configs")
@@ -262,6 +206,7 @@ def test_the_example_runs(project):
         assert Path(trial["dir"], "model.pt").exists()
 
 
+@pytest.mark.ci
 def test_one_name_for_two_splits_stops_the_sweep_until_the_advised_line_is_pasted(project):
     script = """
         import sys
@@ -285,11 +230,6 @@ def test_one_name_for_two_splits_stops_the_sweep_until_the_advised_line_is_paste
     assert "Sweeper read" not in project.log(1)
     tried = project.sweep("try", "sweeps/demo", "1")
     assert "loss = 0.2 at step 1, from: [dev] epoch 2 loss: 0.2" in tried.stdout + tried.stderr
-
-
-def test_a_value_from_trial_log_outranks_one_printed_after_a_space(project):
-    script = "import sweeper; print('loss 0.12'); sweeper.current_trial().log({'loss': 0.1234})"
-    assert outcomes(grid(project, script, {"case": [1]})) == {"1": ("complete", 0.1234)}
 
 
 @pytest.mark.slow

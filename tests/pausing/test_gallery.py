@@ -24,7 +24,7 @@ def slow(*names, marks=()):
 
 
 ORDINARY = [
-    "forgets its count",
+    pytest.param("forgets its count", marks=pytest.mark.ci),
     *slow(
         "objective that returns early",
         "saves nothing",
@@ -127,6 +127,7 @@ def test_running_out_of_memory(project, name):
     assert all(trial["rung"] == {"small": True} for trial in project.trials())
 
 
+@pytest.mark.ci
 def test_frozen_time_uses_up_no_limit_and_status_tells_of_it(project):
     source = """
         import os, time

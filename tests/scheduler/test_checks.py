@@ -1,16 +1,26 @@
 """Each doubt stops a sweep that would be wrong, and none stops a sweep that only looks so."""
 
+import json
 import random
 import time
 
 import pytest
 
+from sweeper import ConfigError
+from sweeper.access.reading import read_study
+from sweeper.views.status import status_json
 from sweeper_workers.protocol import messages as wire
 
 X = {"x": {"low": 0.0, "high": 1.0}}
 SCORE = {"command": "python train.py {x}", "metric": "score", "space": X}
 BUDGET = {"budget": "8x", "max_step": 8, "sampler": "random"}
-LIMITS = pytest.mark.parametrize("limit", [{"n_trials": 7}, BUDGET], ids=["trials", "budget"])
+TRIALS = pytest.param({"n_trials": 7}, id="trials")
+IN_SQLITE = pytest.param(
+    {"n_trials": 7, "storage": "sqlite:///a.db"}, id="sqlite", marks=pytest.mark.ci
+)
+LIMITS = pytest.mark.parametrize(
+    "limit", [TRIALS, pytest.param(BUDGET, id="budget", marks=pytest.mark.ci), IN_SQLITE]
+)
 
 
 def following(curve):
@@ -69,6 +79,7 @@ def test_a_climbing_curve_asks_for_a_direction_and_its_trial_is_kept(sweeps, lim
     assert "`score` has no `direction`, and it climbed" in told and 'direction="maximize"' in told
     assert outcomes(sound(sweeps.study.trials))[0] == "complete"
     assert "has no `direction`" in sweeps.doubt(following(climbing), **SCORE, **limit)
+    assert status_json(sweeps.study)["best"] is None
 
     trials = sweeps.run(following(climbing), **SCORE, **limit, direction="maximize")
     assert (trials[0].outcome, trials[0].record.attempts) == ("complete", 1)
@@ -78,6 +89,14 @@ def test_a_climbing_curve_asks_for_a_direction_and_its_trial_is_kept(sweeps, lim
 
 def test_a_single_value_with_no_plain_name_asks_for_a_direction(sweeps):
     assert "neither its name nor its curve" in sweeps.doubt(lambda trial: 1.0, **SCORE)
+
+
+def test_a_study_with_no_name_goes_on_after_a_doubt(sweeps):
+    with pytest.raises(ConfigError, match='direction="maximize"'):
+        sweeps.sweeper(lambda trial: 1.0, **SCORE, name=None).run(2)
+    sweeps.sweeper(lambda trial: 1.0, **SCORE, name=None, direction="maximize").run(2)
+    (folder,) = sweeps.folder.parent.iterdir()
+    assert outcomes(read_study(folder).trials) == ["complete"] * 2
 
 
 def naming(metric, curve):
@@ -185,6 +204,7 @@ def test_trials_that_are_all_the_same_run_stop_the_sweep_and_spend_nothing(sweep
     told = sweeps.doubt(following(lambda x, step: 1 / step), space=X, **limit)
     assert "with different parameters were the very same run" in told
     assert_nothing_counts(sweeps)
+    assert json.loads((sweeps.folder / "best.json").read_text()) is None
 
     trials = sound(sweeps.run(following(falling), space=X, **limit))
     assert sweeps.study.study.best_value == min(t.values[0] for t in trials if t.values)
@@ -192,7 +212,7 @@ def test_trials_that_are_all_the_same_run_stop_the_sweep_and_spend_nothing(sweep
     assert 6.75 * 8 <= steps <= 8 * 8 if limit is BUDGET else len(trials) == 7
 
 
-@LIMITS
+@pytest.mark.parametrize("limit", [TRIALS, pytest.param(BUDGET, id="budget", marks=pytest.mark.ci)])
 @pytest.mark.parametrize(
     "curve",
     [

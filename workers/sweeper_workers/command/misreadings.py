@@ -158,7 +158,7 @@ class Misreadings:
 
     def training_value(self, match: Match, held_out: Mapping[str, Match], setting: Setting) -> str:
         text = [
-            f"`{self._name}` seems to be of the training data, and a held-out value is printed:"
+            f"`{self._name}` seems to be of the training data, and there is a held-out value too:"
         ]
         for name, other in held_out.items():
             line = setting(self._metric.model_copy(update={"name": name}))

@@ -20,8 +20,6 @@ from sweeper_workers.trial import plain
 from sweeper_workers.trial.client import Client, rank
 from sweeper_workers.trial.findings import Findings
 
-_OUTPUT_KEPT = 2**14
-
 
 class CommandRun:
     """One attempt at a trial whose objective is a command."""
@@ -35,9 +33,10 @@ class CommandRun:
         self._host = host
         self._grace = grace
         self._rank = rank() or 0
-        self._scores = Scores(() if self._rank else command.metrics, client)
+        self._values = self._placeholders()
+        scored = command.model_copy(update={"metrics": ()}) if self._rank else command
+        self._scores = Scores(scored, self._values, client, may_pause=host.may_pause)
         self._agent: WandbAgent | None = None
-        self._last_output = b""
 
     def run(self) -> tuple[float, ...] | None:
         try:
@@ -46,8 +45,7 @@ class CommandRun:
             self._client.start_over(str(why))
 
     def _run(self) -> tuple[float, ...] | None:
-        command, assignment = self._command, self._client.assignment
-        values = self._placeholders()
+        command, assignment, values = self._command, self._client.assignment, self._values
         if not self._rank:  # So that several torchruns can run at once.
             port = str(processes.free_port())
             ports = {"PET_MASTER_PORT": port, "MASTER_PORT": os.getenv("MASTER_PORT", port)}
@@ -58,9 +56,9 @@ class CommandRun:
             self._agent.prepare(self._host.watch)
         self._adapt_libraries()
         if not self._rank:
-            self._scores.prepare(values, is_wandb_file=bool(command.wandb))
+            self._scores.begin()
         if status := self._execute(self._arguments(values)):
-            if refusal := explain_refusal(self._last_output.decode(errors="replace")):
+            if refusal := explain_refusal(self._scores.last_output):
                 self._client.doubt(refusal)
             processes.exit_like(status)
         if self._rank:
@@ -120,12 +118,15 @@ class CommandRun:
         try:
             for data in execution.follow():
                 self._take(data)
+                if execution.status is None:
+                    self._scores.await_verdict()
             self._take_entries()
             if not execution.status:  # After a crash, a progress bar shows an unfinished epoch.
                 self._scores.take_output(b"")
         except Pruned:
             pruned = True
             self._stop(execution)
+            self._scores.tell_unreported_steps()
         except BaseException:
             self._stop(execution)
             raise
@@ -165,7 +166,6 @@ class CommandRun:
     def _take(self, data: bytes) -> None:
         self._take_entries()
         if data:
-            self._last_output = (self._last_output + data)[-_OUTPUT_KEPT:]
             self._scores.take_output(data)
 
     def _take_entries(self) -> None:

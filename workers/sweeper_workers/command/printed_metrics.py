@@ -9,11 +9,14 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from sweeper_workers.command.held_out import HeldOutValues
+from sweeper_workers.command.late_evaluations import END_OF_TRAINING, LateEvaluations
 from sweeper_workers.command.line_kinds import Context, LineKinds
 from sweeper_workers.command.misreadings import Misreadings, Setting
 from sweeper_workers.command.scanning import (
     ASSIGNED,
     COUNTER,
+    ESCAPES,
     NAME_START,
     NEARBY,
     NUMBER,
@@ -23,21 +26,19 @@ from sweeper_workers.command.scanning import (
     loop_of,
     parse_number,
 )
-from sweeper_workers.command.similar_names import HeldOutValues
 from sweeper_workers.protocol.job import Metric
 
 _MAX_LINE = 2**16
-_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CURSOR_UP = re.compile(r"\x1b\[\d*[AF]")
 _UP = "\v"
 """Stands for a move of the cursor to an earlier line."""
 
-_ANY_NAME = re.compile(rf"{NAME_START}([A-Za-z_][\w./-]{{0,60}}){ASSIGNED}{NUMBER}")
 _EXACT_COUNTER = re.compile(rf"{COUNTER.pattern}(\.\d+)?", re.I)
 _PLAIN_NUMBER = re.compile(
     rf"{NAME_START}([A-Za-z_][\w./@-]{{0,60}})(?:{ASSIGNED}| +)({NUMBER})"
     r"(?![\w:]|[.,-]\d| ?(?:[mµ]?s|sec\w*|min\w*|[KMG]i?B|[A-Za-z]*/\w+)\b(?!\s*[=:]| \d))"
 )
+_EPOCH_KEY = re.compile(r"['\"]epoch['\"]:")
 _BAR_CLOCK = re.compile(r"\[\d+:\d\d")
 _BAR_EPOCH = re.compile(r"\s*Epoch (\d+):")
 _NAME_AND_VALUE_ROW = re.compile(r"\s*(?:[|│][^|│]*){2}[|│]\s*")
@@ -70,9 +71,7 @@ class Lines:
         # A final \r may be the first half of \r\n.
         self._rest = b"" if pieces[-1].endswith(b"\n") else pieces.pop()[-_MAX_LINE:]
         texts = (piece[-_MAX_LINE:].decode(errors="replace") for piece in pieces)
-        return [
-            _ESCAPES.sub("", _CURSOR_UP.sub(_UP, text)).replace("\u2212", "-") for text in texts
-        ]
+        return [ESCAPES.sub("", _CURSOR_UP.sub(_UP, text)).replace("\u2212", "-") for text in texts]
 
 
 class MetricReader:
@@ -83,11 +82,18 @@ class MetricReader:
     """
 
     def __init__(
-        self, metric: Metric, *, is_resumed: bool = False, tuned: Collection[str] = ()
+        self,
+        metric: Metric,
+        tuned: Collection[str] = (),
+        earlier: Sequence[Reading] = (),
+        *,
+        is_resumed: bool = False,
     ) -> None:
+        """`tuned` names the study's metrics. `earlier` is what this attempt goes on from."""
         self.has_assigned = False
         """Whether a value was printed with `=` or `:`, or found by the user's pattern."""
         self.misreadings = Misreadings(metric)
+        self.late = LateEvaluations[Match](metric.name, earlier)
         self._metric = metric
         self._is_resumed = is_resumed
         self._kinds = LineKinds(metric, is_resumed=is_resumed)
@@ -123,9 +129,11 @@ class MetricReader:
             return self.misreadings.training_value(match, self._held_out.found, setting)
         if text := self.misreadings.partly_read(setting):
             return text
-        if self._has_ended and self._step_pattern and self._step is None and len(self.values) > 1:
+        if not self._has_ended:
+            return None
+        if self._step_pattern and self._step is None and len(self.values) > 1:
             return self.misreadings.missing_step(list(self._counters), setting)
-        return None
+        return self.late.doubt()
 
     def read(self, piece: str) -> list[Reading]:
         self._held_out.note(piece, self._scanner.heading)
@@ -152,6 +160,8 @@ class MetricReader:
         if is_wiped or (piece.endswith("\n") and not is_inner_bar):
             readings += self._settle(epoch_is_over=False)
         self._moved_up |= _UP in piece
+        if f"'{END_OF_TRAINING}':" in piece:
+            readings += self._read_kinds(self.late.end_training())
         return readings
 
     def finish(self) -> list[Reading]:
@@ -239,6 +249,19 @@ class MetricReader:
         return self._count(matches)
 
     def _count(self, matches: Sequence[Match]) -> list[Reading]:
+        kept = []
+        for match in matches:
+            kept += self.late.add(match) if self._may_be_the_trainers(match) else [match]
+        return self._read_kinds(kept)
+
+    def _may_be_the_trainers(self, match: Match) -> bool:
+        """The `Trainer` prints a dictionary with the epoch, and does not say what it is of."""
+        if not _EPOCH_KEY.search(match.line):
+            return False
+        context = self._context(match)
+        return not (context.labels or context.split or "final" in context.words)
+
+    def _read_kinds(self, matches: Sequence[Match]) -> list[Reading]:
         return self._read([counted for match in matches for counted in self._kinds.add(match)])
 
     def _read(self, matches: Sequence[Match]) -> list[Reading]:
@@ -260,8 +283,3 @@ def _numbers_beside(match: Match) -> dict[str, float]:
     start = max(0, match.name_at - NEARBY)
     found = _PLAIN_NUMBER.finditer(match.line, start, match.name_at + NEARBY)
     return {each[1]: parse_number(each[2]) for each in found if each.start(2) != match.number[0]}
-
-
-def names_with_numbers(output: str) -> list[str]:
-    """What a user may have meant, when the metric was never printed."""
-    return list(dict.fromkeys(_ANY_NAME.findall(_ESCAPES.sub("", output))))

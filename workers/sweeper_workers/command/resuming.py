@@ -17,6 +17,7 @@ from typing import Any
 
 from sweeper_workers.command.printed_metrics import Reading
 from sweeper_workers.protocol.job import Metric
+from sweeper_workers.protocol.messages import Assignment
 
 COUNTS_AGAIN = "the command began its count again, with earlier files in its folder"
 
@@ -35,27 +36,31 @@ class History:
     The file is appended to, so that a kill can spoil no more than its last line.
     """
 
-    def __init__(self, file: Path, metrics: Sequence[Metric], *, has_files: bool) -> None:
-        """`has_files` says whether the trial's folder holds anything to resume from."""
-        self.has_files = has_files
+    def __init__(self, assignment: Assignment, metrics: Sequence[Metric]) -> None:
+        self.has_files = assignment.attempt > 1 and _holds_files(assignment.files)
+        """Whether the trial's folder holds anything to resume from."""
         self.n_logged: dict[str, int] = {}
         """How many values of each name had been logged before the last start in an empty folder."""
+        file = Path(assignment.checkpoints, "readings.jsonl")
         self._file: Path | None = file
-        self._metrics = metrics
+        self._assignment, self._metrics = assignment, metrics
         self._readings: list[list[Reading]] = [[] for _ in metrics]
         self._n_earlier: dict[int, int] = {}
         self._offsets: dict[int, int] = {}
         self._heading = json.dumps([[each.name, each.pattern, each.step] for each in metrics])
         lines = file.read_text(errors="replace").splitlines() if file.exists() else []
-        self.was_kept = lines[:1] == [self._heading]
+        self._was_kept = lines[:1] == [self._heading]
         """Whether earlier attempts left a history, and read the metrics as this one does."""
-        for line in lines[1:] if self.was_kept else ():
+        for line in lines[1:] if self._was_kept else ():
             with contextlib.suppress(ValueError):
                 self._apply(json.loads(line))
 
-    def begin(self, n_logged: Mapping[str, int]) -> None:
-        """Call this before the command starts, with the number of values logged so far."""
-        if self._file and not self.was_kept:
+    def begin(self, logged: Mapping[str, Sequence[float]], *, has_reports: bool) -> None:
+        """Call this before the command starts, with what is stored so far. Raises `CannotGoOn`."""
+        if self.has_files and not self._was_kept and (has_reports or logged):
+            raise CannotGoOn("it is not known where its earlier attempts stopped")
+        n_logged = {name: len(values) for name, values in logged.items()}
+        if self._file and not self._was_kept:
             with contextlib.suppress(OSError):
                 self._file.parent.mkdir(exist_ok=True)
                 self._file.write_text(self._heading)
@@ -71,6 +76,32 @@ class History:
     def earlier(self, metric: int) -> list[Reading]:
         """The readings of earlier attempts that this attempt has not replaced."""
         return self._readings[metric][: self._n_earlier.get(metric)]
+
+    def last_step(self, metric: int) -> int:
+        return max((reading.step for reading in self._readings[metric]), default=0)
+
+    def doubt_start(self, reading: Reading) -> str | None:
+        """Whether an attempt in an empty folder has resumed, if this is its first reading.
+
+        The scheduler sees that from steps that are printed, but not from those that are counted.
+        """
+        if self._n_earlier or self.has_files or not (reading.is_counted and reading.position):
+            return None
+        # Unlike the history, a file beside the log is not set aside when the trial starts over.
+        file = Path(self._assignment.log).with_name("first-count.json")
+        with contextlib.suppress(OSError, ValueError):
+            if self._assignment.attempt == 1 or not file.exists():
+                file.write_text(json.dumps(reading.position))
+            first, now = json.loads(file.read_text()), reading.position
+            names = first.keys() & now.keys()
+            if names and all(first[n] < now[n] >= 2 * first[n] for n in names):
+                return (
+                    "it was to start over, but went on from files outside its folder, at"
+                    f" `{reading.line}`\nThey may lack a part of its state, such as its best value."
+                    " To mend that, pass the script's flag for that folder in `command`:\n"
+                    "  --output-dir {trial_dir}"
+                )
+        return None
 
     def add(self, metric: int, reading: Reading) -> Reading:
         """Keep the reading, and return it with its step in the whole trial. Raises `CannotGoOn`."""
@@ -186,7 +217,7 @@ def _strides_in(gap: _Count, strides: Sequence[_Count]) -> int:
     return 1
 
 
-def holds_files(folder: Path) -> bool:
+def _holds_files(folder: str) -> bool:
     """Whether a script could resume from the folder. The files in `wandb` are not its own."""
     for _, folders, names in os.walk(folder):
         if names:

@@ -12,6 +12,7 @@ from sweeper_workers.protocol.job import Metric
 NEARBY = 300
 """How many characters around a value are looked at, so that a long line of values stays cheap."""
 
+ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _WHOLE = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)"
 NUMBER = rf"[-+]?(?:(?:{_WHOLE}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)\b)"
 NAME_START = r"(?<![\w./-])"

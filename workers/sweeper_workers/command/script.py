@@ -48,6 +48,7 @@ class Host:
     leave: Callable[[int], NoReturn]
     explain: bool = False
     """Whether the log is to say which lines were read as which values."""
+    may_pause: bool = False
 
 
 def check(command: Sequence[str]) -> None:
@@ -206,15 +207,16 @@ class Execution:
         return self.follow(time.monotonic() + grace)
 
     def _next(self, patience: float) -> bytes:
-        try:
-            event = self._events.get(timeout=patience)
-        except queue.Empty:
-            return b""
-        if isinstance(event, int):
-            self.status = event
-            return b""
-        self._output_ended = not event
-        return event
+        """All the output that is waiting, or else the first that comes in this time."""
+        output = b""
+        with contextlib.suppress(queue.Empty):
+            for _ in range(max(self._events.qsize(), 1)):
+                if isinstance(event := self._events.get(timeout=patience), int):
+                    self.status = event
+                else:
+                    output += event
+                    self._output_ended = not event
+        return output
 
     def _copy_output(self, reader: int, log: int) -> None:
         while data := os.read(reader, 2**16):

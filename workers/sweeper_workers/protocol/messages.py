@@ -143,6 +143,12 @@ class PrintedBeside(Remark):
     numbers: dict[str, float]
 
 
+class TrainedOn(Remark):
+    """A command that was told to prune had got to this step by the time that it stopped."""
+
+    step: Step
+
+
 class MetricMissing(Remark):
     """The command has ended well, but gave no value for its metric."""
 

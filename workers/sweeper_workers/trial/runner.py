@@ -140,6 +140,7 @@ class Runner:
                 self._report_from_child,
                 self._end_script,
                 job.explain,
+                job.may_pause,
             )
             return CommandRun(job.objective, self._begin(), host, job.limits.grace, findings).run()
         sweeper_watch.install()
