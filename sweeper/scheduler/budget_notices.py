@@ -52,18 +52,17 @@ def _warnings(costs: Costs, total: float, is_over: bool) -> Iterator[tuple[str, 
             "the objective reports no steps, so every trial is a whole training; call"
             " `trial.report` and `trial.should_prune` to get more from the budget",
         )
-    if _is_too_small(costs, total) and costs.unit == "seconds" and not ledger.starts:
-        yield (
-            "too_small",
-            "the time of `budget` is over and no trial has reported anything, so the sweep goes on"
-            " until one ends; if it hangs, stop the sweep and set `stall_timeout`",
-        )
-    elif _is_too_small(costs, total):
-        yield (
-            "too_small",
+    if _is_too_small(costs, total):
+        told = (
             "the budget is too small for one training, so the sweep goes over it to finish"
-            " one; raise `budget` to search",
+            " one; raise `budget` to search"
         )
+        if costs.unit == "seconds" and not ledger.furthest:
+            told = (
+                "the time of `budget` is over and no trial has got past step 0, so the sweep goes"
+                " on until one ends; if it hangs, stop the sweep and set `stall_timeout`"
+            )
+        yield "too_small", told
 
 
 def _is_too_small(costs: Costs, total: float) -> bool:

@@ -1,5 +1,6 @@
 """Whole sweeps with `compare`, in memory."""
 
+import itertools
 import math
 import random
 from collections import Counter
@@ -107,6 +108,19 @@ def test_a_budget_in_time_gives_equal_time(sweeps, n_jobs):
     assert spent == pytest.approx([37] * 3, abs=7)
     assert max(clock) - min(clock) < 120 / n_jobs
     assert len(sweeps.run(objective, **asked)) == len(trials)
+
+
+def test_a_run_of_the_confirmation_that_hangs_is_stopped(sweeps):
+    def objective(trial):
+        if trial.seed and trial.number == 2:
+            trial.report(1.0, 1)
+            yield from itertools.repeat(1, 1000)
+            return 1.0
+        return (yield from in_steps(trial))
+
+    sweeps.run(objective, **settings(budget="80s", n_trials=4, confirm={"seeds": 3}))
+    assert Counter(str(run.outcome) for run in sweeps.runs) == {"complete": 5, "timeout": 1}
+    assert sweeps.study.budget.spent <= 80
 
 
 class OwnPruner(optuna.pruners.MedianPruner):

@@ -1,5 +1,6 @@
 """Whole budgeted sweeps in memory, on curves that a ranking by early values gets wrong."""
 
+import itertools
 import math
 import random
 import statistics
@@ -143,8 +144,13 @@ def test_a_download_leaves_time_for_both_the_search_and_the_confirmation(sweeps)
     assert len(trials) > 3 and sweeps.runs and seconds <= 201
 
 
-@pytest.mark.parametrize(("number", "reports"), [(0, 3), (1, 0), (1, 3), (5, 0)])
-def test_a_trial_that_hangs_in_silence_is_stopped_in_time_for_a_winner(sweeps, number, reports):
+@pytest.mark.parametrize(
+    ("number", "reports", "max_step"),
+    [(0, 1, 8), (1, 0, 8), (0, 3, None), (1, 0, None), (1, 3, None), (5, 0, None)],
+)
+def test_a_trial_that_hangs_in_silence_is_stopped_in_time_for_a_winner(
+    sweeps, number, reports, max_step
+):
     def objective(trial):
         if trial.number == number:
             for step in range(1, reports + 1):
@@ -154,9 +160,26 @@ def test_a_trial_that_hangs_in_silence_is_stopped_in_time_for_a_winner(sweeps, n
                 yield 1
         return (yield from tidy(trial))
 
-    trials, seconds = timed(sweeps, objective, budget="100s")
+    trials, seconds = timed(sweeps, objective, budget="100s", max_step=max_step)
     assert seconds <= 101
     assert (trials[number].outcome, best_of(trials).number > 0) == ("timeout", True)
+
+
+@pytest.mark.parametrize(
+    "waits",
+    [{1: 150, 2: 1}, {0: 1, 1: 150, 2: 1}, {1: 40, 2: 70}],
+    ids=["loads for long", "a long first epoch after step 0", "slow throughout"],
+)
+def test_a_first_trial_that_may_be_healthy_goes_on_and_the_user_hears_of_it(sweeps, waits):
+    def objective(trial):
+        for step, seconds in waits.items():
+            yield from itertools.repeat(1, seconds)
+            trial.report(1 / (1 + step), step)
+        return 0.0
+
+    trials, _ = timed(sweeps, objective, budget="100s", max_step=8)
+    assert [trial.outcome for trial in trials] == ["complete"]
+    assert sum("trial 0: no report for 2" in notice for notice in sweeps.notices) == 1
 
 
 @pytest.mark.parametrize("seconds", [5, 30])

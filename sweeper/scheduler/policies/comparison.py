@@ -95,6 +95,8 @@ class ComparedSearches(p.Policy):
         self._begun: dict[str, _Part] = {}
         """With those of the values that `sweep set` has since taken out."""
         self._part_of: dict[int, _Part] = {}
+        self._part_of_run: dict[TrialId, _Part | None] = {}
+        """The runs of the confirmation. Each value's own `Deadline` watches those of that value."""
         self._undrawn: dict[int, p.TrialCreated] = {}
         """New trials whose value the sampler has yet to draw."""
         self._trials, self._ledger = [trial for trial in trials if trial.folder], ledger
@@ -173,8 +175,10 @@ class ComparedSearches(p.Policy):
                     self._undrawn[trial.id.number] = news
                     yield from self._take_in(trial.id.number, self._part_of_spec(spec), sweep)
             case m.Drawn(id, params):
-                if id.study == SEARCH and self._name in params:
-                    part = self._parts.get(spelled(params[self._name]))
+                part = self._part_with(params)
+                if id.study != SEARCH:
+                    self._part_of_run[id] = part
+                else:
                     yield from self._take_in(id.number, part, sweep)
                     yield from self._tell(part, self._without_value(news), sweep)
             case p.AttemptStarted(attempt) | p.Asked(attempt):
@@ -378,7 +382,12 @@ class ComparedSearches(p.Policy):
                 yield p.Release(sweep.paused[own[0]])
 
     def _view(self, part: _Part, sweep: p.Sweep) -> p.Sweep:
-        attempts = {t: a for t, a in sweep.attempts.items() if self._part_of_attempt(a) is part}
+        attempts = {
+            token: attempt
+            for token, attempt in sweep.attempts.items()
+            if self._part_of_attempt(attempt) is part
+            or (attempt.trial and self._part_of_run.get(attempt.trial.id) is part)
+        }
         return replace(sweep, attempts=attempts)
 
     def _with_value(self, part: _Part, work: Work | Upcoming) -> Work | Upcoming:
@@ -392,11 +401,11 @@ class ComparedSearches(p.Policy):
     def _rest_of(self, params: Mapping[str, T]) -> dict[str, T]:
         return {name: each for name, each in params.items() if name != self._name}
 
+    def _part_with(self, params: Mapping[str, Any]) -> _Part | None:
+        return self._parts.get(spelled(params[self._name])) if self._name in params else None
+
     def _part_of_spec(self, spec: TrialSpec) -> _Part | None:
-        has_value = spec.study == SEARCH and self._name in spec.params
-        return (
-            self._parts.get(spec.queue or spelled(spec.params[self._name])) if has_value else None
-        )
+        return self._part_with(spec.params) if spec.study == SEARCH else None
 
     def _part_of_trial(self, id: TrialId) -> _Part | None:
         return self._part_of.get(id.number) if id.study == SEARCH else None
