@@ -29,8 +29,8 @@ from sweeper.scheduler.checks.outside_state import OutsideState
 from sweeper.scheduler.checks.shared_files import SharedFiles
 from sweeper.scheduler.core import SchedulerSettings
 from sweeper.scheduler.policies.freezing import FreezingChecks
+from sweeper.scheduler.policies.gpu_health import GpuHealth
 from sweeper.scheduler.policies.gpu_sharing import GpuSharing
-from sweeper.scheduler.policies.gpus import GpuChoice
 from sweeper.scheduler.policies.pruning import MinStep
 from sweeper.scheduler.policies.retries import Retries
 from sweeper.scheduler.policy import Policy
@@ -76,7 +76,7 @@ class Run:
         self.held = ExitStack()
         self.bus = self.held.enter_context(closing(EventBus(display)))
         self.tasks = Tasks(opened.folder)
-        self.gpus = GpuChoice()
+        self.gpus = GpuHealth()
         self.source = _source_of(program, opened)
         self.scheduler = Scheduler(
             SchedulerSettings(
@@ -114,7 +114,7 @@ class Run:
         program, opened, settings = self.program, self.opened, self.opened.settings
         if settings.gpus_per_trial == "auto":
             peaks = (trial.record.peak_gpu_memory for trial in study.trials if trial.values)
-            self.gpus.sharing = GpuSharing(filter(None, peaks))
+            self.scheduler.policies.append(GpuSharing(self.gpus, filter(None, peaks)))
         version = self.source.version()
         checks = SharedFiles(settings, study.trials, time.time()), EditedCode(study.trials, version)
         # A frozen trial's copy of carried globals would grow stale, and so would a fixed file.

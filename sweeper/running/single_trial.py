@@ -70,7 +70,7 @@ def try_trial(program: Program, request: TryRequest) -> tuple[TrialSnapshot, opt
         opened = scratch_study(settings, program.origin, StudyFolder(folder), request.cwd)
         spec = _prepare_trial(opened, request, seed)
         run = stack.enter_context(closing(Run(program, opened, launcher, EchoView())))
-        run.gpus.health.moves_trials = False
+        run.gpus.moves_trials = False
         store = run.add_study(SEARCH, opened, Hooks())
         store.show(events.SweepBegan(store.began))
         spelling = program.origin.setting("direction")

@@ -45,7 +45,9 @@ class Machine(World):
         self.active, self.starts, self.most_together, self.errors = {}, [], 0, []
         jobs = options.get("jobs", gpus * self.most_trials // self.each)
         super().__init__(trials, jobs, budget=options.get("budget"))
-        self.gpus.sharing = GpuSharing() if size else None
+        if size:
+            self.sharing = GpuSharing(self.gpus)
+            self.scheduler.policies.insert(0, self.sharing)
 
     def fill_slots(self):
         self.tell(m.Tick())
@@ -117,7 +119,7 @@ def test_a_gpu_that_faults_follow_is_set_aside_and_costs_no_trial(text, gpus, jo
     faulty = {f"GPU-{n}" for n in range(bad)}
     machine = Machine(gpus, 40, jobs=jobs, fault=on(faulty, text))
     assert machine.run() == {"complete": 40}
-    assert machine.gpus.health.set_aside == faulty
+    assert machine.gpus.set_aside == faulty
     assert sorted(notice[:25] for notice in machine.notices) == [
         f"no longer using GPU {gpu}" for gpu in sorted(faulty)
     ]
@@ -128,13 +130,13 @@ def test_a_gpu_that_faults_follow_is_set_aside_and_costs_no_trial(text, gpus, jo
 def test_a_gpu_that_fails_while_the_objective_loads_is_set_aside_too():
     machine = Machine(2, 8, fault=lambda number, gpu, step: gpu == "GPU-0" and ECC)
     assert machine.run() == {"complete": 8}
-    assert machine.gpus.health.set_aside == {"GPU-0"}
+    assert machine.gpus.set_aside == {"GPU-0"}
 
 
 def test_the_gpus_of_one_trial_are_judged_together():
     machine = Machine(4, 10, each=2, fault=on({"GPU-1"}, ECC))
     assert machine.run() == {"complete": 10}
-    assert machine.gpus.health.set_aside == {"GPU-0", "GPU-1"}
+    assert machine.gpus.set_aside == {"GPU-0", "GPU-1"}
 
 
 # A bug that strikes at random can look like a faulty GPU, so this may fail on other seeds.
@@ -162,7 +164,7 @@ def test_a_trial_that_gets_no_further_elsewhere_counts_against_no_gpu(step):
 
     machine = Machine(2, 20, jobs=1, fault=fault)
     assert machine.run() == {"error": 20}
-    assert not machine.gpus.health.set_aside
+    assert not machine.gpus.set_aside
 
 
 def test_an_assertion_is_not_tried_elsewhere():
@@ -204,7 +206,7 @@ def test_the_steps_on_a_faulty_gpu_are_not_taken_from_the_budget():
 def test_trials_are_added_until_the_gpu_gets_no_faster(parallel, steps):
     machine = Machine(1, 8 if steps > 1 else 40, size=lambda _: 2, parallel=parallel, steps=steps)
     assert set(machine.run()) == {"complete"}
-    limit = machine.gpus.sharing.limit
+    limit = machine.sharing.limit
     # Short trials spend a third of their time loading, which more of them can do at once.
     assert parallel <= limit <= (parallel if steps > 1 else 2 * parallel)
     assert machine.most_together == limit + 1

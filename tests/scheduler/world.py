@@ -17,7 +17,7 @@ from sweeper.scheduler.costs import Costs
 from sweeper.scheduler.ledger import Ledger
 from sweeper.scheduler.policies.budgeted import BudgetedSearch
 from sweeper.scheduler.policies.deadline import Deadline
-from sweeper.scheduler.policies.gpus import GpuChoice
+from sweeper.scheduler.policies.gpu_health import GpuHealth
 from sweeper.scheduler.policies.limits import SearchLimits
 from sweeper.scheduler.policies.pruning import Pruning
 from sweeper.scheduler.policies.retries import Retries
@@ -95,7 +95,7 @@ class World:
         trials = self.stored.trials()
         self.ledger = self.ledger_class.of(trials)
         self.limits = SearchLimits(settings_with(n_trials), trials, self.now)
-        self.gpus = GpuChoice()
+        self.gpus = GpuHealth()
         policies = [self.gpus, Retries(retries), self.limits, Pruning(has_pruner=not budget)]
         if budget:
             total, costs = budget[0], Costs(self.ledger, *budget[1:])

@@ -8,13 +8,18 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sweeper.diagnosis import Verdict
 from sweeper.launchers.base import GpuAllocation
+from sweeper.scheduler import messages as m
+from sweeper.scheduler import policy as p
 from sweeper.scheduler.specs import TrialId
+from sweeper.scheduler.states import ScheduledTrial
 from sweeper.study.record import Outcome
+from sweeper.views.events import Notice
+from sweeper_workers.protocol.messages import Ready
 
 PATIENCE_WITH_CLUSTER = 600.0
 """The seconds for which a run waits for a cluster to give it another GPU."""
@@ -34,7 +39,13 @@ class _Fault:
     """The last step that the attempt reported."""
 
 
-class GpuHealth:
+def may_be_gpus_doing(verdict: Verdict) -> bool:
+    """An assertion in a kernel is always about the user's data."""
+    is_assertion = "device-side assert" in str(verdict.reason)
+    return verdict.outcome is Outcome.DEVICE_FAULT and not is_assertion
+
+
+class GpuHealth(p.Policy):
     """Says where a trial may run, and whether its fault earns it another try.
 
     A trial is named by its id. None stands for the loading of the objective, which may use the
@@ -44,9 +55,9 @@ class GpuHealth:
     def __init__(self) -> None:
         self.moves_trials = True
         self.set_aside: set[str] = set()
-        self.notices: dict[str, str] = {}
-        """All that there is to say so far, each under a key that lets it be said once."""
-        self._present: Sequence[GpuAllocation] = ()
+        self._notices: list[Notice] = []
+        self._present: list[GpuAllocation] = []
+        """Every place that is vacant or in use."""
         self._expects_more = False
         self._waiting_since = math.inf
         self._open: dict[TrialId | None, list[_Fault]] = {}
@@ -57,9 +68,40 @@ class GpuHealth:
         self._attempts, self._faults = Counter[str](), Counter[str]()
         self._hardware_faults, self._in_a_row = Counter[str](), Counter[str]()
 
-    def survey(self, present: Sequence[GpuAllocation], *, expects_more: bool) -> None:
-        """`present` is every place that is vacant or in use. A cluster may be about to add some."""
-        self._present, self._expects_more = present, expects_more
+    def place(
+        self, trial: ScheduledTrial | None, offers: list[p.Offer], sweep: p.Sweep
+    ) -> list[p.Offer]:
+        allowed = self.allowed(trial.id if trial else None, sweep.now)
+        return [offer for place in allowed for offer in offers if offer.allocation == place]
+
+    def review(self, end: p.AttemptEnd, sweep: p.Sweep) -> p.Rerun | None:
+        attempt, verdict = end.attempt, end.ending
+        if attempt.forced or not isinstance(verdict, Verdict):
+            return None
+        trial = attempt.trial if end.record else None
+        id, place = trial.id if trial else None, attempt.launched.allocation
+        step = attempt.progress.last_step
+        self._attempts.update(place.names)
+        if not may_be_gpus_doing(verdict):
+            self._on_other_ending(id, place, verdict, step)
+        elif place.names and self._moves(id, place, _Fault(place.names, verdict, step), sweep.now):
+            why = f"{verdict.outcome}: {verdict.reason}; again on another GPU"
+            return p.Rerun(trial.record if trial else None, why, is_free=True)
+        return None
+
+    def hear(self, news: p.News, sweep: p.Sweep) -> Iterable[Notice]:
+        match news:
+            case m.SlotFree(vacancies=vacancies, expects_more=expects_more):
+                in_use = (attempt.launched.allocation for attempt in sweep.attempts.values())
+                self._present, self._expects_more = [*vacancies, *in_use], expects_more
+            case p.AttemptStarted(attempt):
+                self._unmoved.discard(attempt.trial.id if attempt.trial else None)
+            case p.Asked(attempt, Ready()) if not attempt.assignment:
+                self._explain(None, attempt.launched.allocation)
+            case p.TrialChanged(trial) if trial.record.outcome.has_ended:
+                self._take_faults(trial.id)
+        notices, self._notices = self._notices, []
+        return notices
 
     def allowed(self, trial: TrialId | None, now: float) -> list[GpuAllocation]:
         """Where the trial may start, best first. It is empty only while something else can run."""
@@ -67,7 +109,7 @@ class GpuHealth:
             return list(self._present)
         others = self._elsewhere(trial)
         if not others and not self._may_wait(now):
-            if usable := [p for p in self._present if self.set_aside.isdisjoint(p.names)]:
+            if usable := [each for each in self._present if self.set_aside.isdisjoint(each.names)]:
                 return usable
             self._warn_of_last(self._present[0], "was set aside as faulty")
             return list(self._present)
@@ -78,48 +120,28 @@ class GpuHealth:
             return [place for place in others if all(held[gpu] < 2 for gpu in place.names)]
         suspects = {gpu for faults in self._open.values() for f in faults for gpu in f.gpus}
         unsuspected = [place for place in others if suspects.isdisjoint(place.names)]
-        return sorted(unsuspected or others, key=lambda p: sum(self._faults[g] for g in p.names))
+        return sorted(unsuspected or others, key=lambda at: sum(self._faults[g] for g in at.names))
 
-    def started(self, trial: TrialId | None) -> None:
-        self._unmoved.discard(trial)
-
-    def loaded(self, place: GpuAllocation) -> None:
-        """Take note that an attempt has loaded the objective in that place."""
-        self._explain(None, place)
-
-    def ended(
-        self,
-        trial: TrialId | None,
-        place: GpuAllocation,
-        verdict: Verdict,
-        step: int | None,
-        now: float,
-    ) -> bool:
-        """Returns whether the trial is to run again elsewhere, at no cost."""
-        gpus = place.names
-        self._attempts.update(gpus)
-        # An assertion in a kernel is always about the user's data.
-        is_assertion = "device-side assert" in str(verdict.reason)
-        if verdict.outcome is Outcome.DEVICE_FAULT and not is_assertion:
-            return bool(gpus) and self._on_fault(trial, place, _Fault(gpus, verdict, step), now)
+    def _on_other_ending(
+        self, trial: TrialId | None, place: GpuAllocation, verdict: Verdict, step: int | None
+    ) -> None:
         if verdict.outcome is Outcome.COMPLETE:
-            for gpu in gpus:
+            for gpu in place.names:
                 del self._in_a_row[gpu]
         if trial is not None and (faults := self._open.get(trial)):
             reached = faults[-1].step
             got_further = step is not None and (reached is None or step > reached)
             if verdict.outcome is Outcome.COMPLETE or got_further or faults[-1].verdict.broken_gpu:
                 self._explain(trial, place)
-        return False
 
-    def forget(self, trial: TrialId) -> None:
-        """The trial has ended."""
-        self._open.pop(trial, None)
+    def _take_faults(self, trial: TrialId | None) -> list[_Fault]:
         self._unmoved.discard(trial)
+        return self._open.pop(trial, [])
 
-    def _on_fault(
+    def _moves(
         self, trial: TrialId | None, place: GpuAllocation, fault: _Fault, now: float
     ) -> bool:
+        """Count the fault. Returns whether the trial is to run again elsewhere."""
         self._faults.update(fault.gpus)
         faults = self._open.setdefault(trial, [])
         faults.append(fault)
@@ -132,16 +154,14 @@ class GpuHealth:
                 return True
             if is_broken and all(self._faults[gpu] >= _HARDWARE_FAULTS for gpu in fault.gpus):
                 self._warn_of_last(place, f"keeps failing ({fault.verdict.reason})")
-        del self._open[trial]
-        self._unmoved.discard(trial)
+        self._take_faults(trial)
         if trial is not None:
             self._own_faults.add(trial)
         return False
 
     def _explain(self, trial: TrialId | None, place: GpuAllocation) -> None:
         """The trial has worked in that place, so its earlier faults count against their GPUs."""
-        self._unmoved.discard(trial)
-        for fault in self._open.pop(trial, ()):
+        for fault in self._take_faults(trial):
             if not fault.gpus.isdisjoint(place.names) or fault.gpus <= self.set_aside:
                 continue
             self._in_a_row.update(fault.gpus)
@@ -150,10 +170,11 @@ class GpuHealth:
                 self._hardware_faults.update(fault.gpus)
             if faulty := sorted(filter(self._is_faulty, fault.gpus - self.set_aside)):
                 self.set_aside.update(faulty)
-                self.notices[f"aside {faulty}"] = (
+                told = (
                     f"no longer using GPU {' and '.join(faulty)}: trials that failed there ran "
                     f"well elsewhere ({fault.verdict.reason}); check it with `sweep doctor`"
                 )
+                self._notices.append(Notice(told))
 
     def _is_faulty(self, gpu: str) -> bool:
         faults = self._faults.total() - self._faults[gpu]
@@ -175,7 +196,8 @@ class GpuHealth:
         return self._expects_more and now < self._waiting_since + PATIENCE_WITH_CLUSTER
 
     def _warn_of_last(self, place: GpuAllocation, what: str) -> None:
-        self.notices["last"] = (
+        told = (
             f"GPU {' and '.join(sorted(place.names))} {what}, but the sweep has no other and goes "
             "on using it; check it with `sweep doctor`"
         )
+        self._notices.append(Notice(told, key="gpu:last"))

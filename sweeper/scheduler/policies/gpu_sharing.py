@@ -10,14 +10,21 @@ from __future__ import annotations
 import re
 import statistics
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from sweeper.config.readers import show_size
 from sweeper.diagnosis import Verdict
-from sweeper.launchers.base import GpuAllocation
+from sweeper.launchers.base import GpuAllocation, Lost
+from sweeper.scheduler import messages as m
+from sweeper.scheduler import policy as p
+from sweeper.scheduler.policies.gpu_health import GpuHealth, may_be_gpus_doing
 from sweeper.scheduler.specs import TrialId
+from sweeper.scheduler.states import Attempt, ScheduledTrial
 from sweeper.study.record import Outcome
+from sweeper.views.events import Notice
+from sweeper_workers.protocol import messages as wire
+from sweeper_workers.protocol.orders import Ended, NowFrozen, Usage
 
 HEADROOM = 1.1
 
@@ -62,19 +69,21 @@ class _SharingAttempt:
     )
 
 
-class GpuSharing:
+class GpuSharing(p.Policy):
     """Measures the attempts on each GPU, and says whether one more may join them.
 
-    Attempts are named by their tokens, and trials by their ids.
+    It comes before `GpuHealth`, so that what a neighbour may have caused counts against no GPU.
     """
 
-    def __init__(self, peaks: Iterable[int] = ()) -> None:
+    def __init__(self, health: GpuHealth, peaks: Iterable[int] = ()) -> None:
         """`peaks` are those of earlier runs."""
         self.limit = 1
         """How many trials a GPU may hold for now."""
-        self.notices: dict[str, str] = {}
-        """All that there is to say so far, each under a key that lets it be said once."""
-        self._is_settled = False
+        self._health = health
+        self._notices: list[Notice] = []
+        self._has_gpus, self._is_settled = True, False
+        self._kept: set[tuple[str, ...]] = set()
+        """While one slot is filled: the GPUs that are kept for more urgent trials that wait."""
         self._peaks = deque(peaks, _PEAKS_KEPT)
         self._attempts: dict[str, _SharingAttempt] = {}
         self._changed: dict[tuple[str, ...], float] = {}
@@ -82,53 +91,89 @@ class GpuSharing:
         self._speeds = defaultdict[tuple[str, int], dict[str, float]](dict)
         """By axis and by the number of attempts on the GPU: each attempt's steps per second."""
 
-    def __contains__(self, token: str) -> bool:
-        return token in self._attempts
+    def place(
+        self, trial: ScheduledTrial | None, offers: list[p.Offer], sweep: p.Sweep
+    ) -> list[p.Offer]:
+        allowed = self._health.allowed(trial.id if trial else None, sweep.now)
+        for place in (each for each in allowed if p.Offer(each) in offers):
+            if place.gpus not in self._kept and (share := self._share_for(trial, place)):
+                return [p.Offer(place, share)]
+        if allowed and self._has_gpus:  # No other trial may join the emptiest GPU before this one.
+            self._kept.add(min((len(self._on(place)), place.gpus) for place in allowed)[1])
+        return []
+
+    def review(self, end: p.AttemptEnd, sweep: p.Sweep) -> p.Rerun | None:
+        attempt, trial = end.attempt, end.attempt.trial if end.record else None
+        if not self._has_gpus:
+            return None
+        verdict = end.ending if isinstance(end.ending, Verdict) and not attempt.forced else None
+        self._measured(attempt.token, attempt.gpu_peak(end.how))
+        if self._ended(attempt, trial.id if trial else None, verdict, sweep.now) and verdict:
+            why = f"{verdict.outcome}: {verdict.reason}; again with a GPU to itself"
+            return p.Rerun(trial.record if trial else None, why, is_free=True)
+        return None
+
+    def hear(self, news: p.News, sweep: p.Sweep) -> Iterable[Notice]:
+        match news if self._has_gpus else None:
+            case m.SlotFree(vacancies=vacancies):
+                self._has_gpus, self._kept = GpuAllocation() not in vacancies, set()
+            case p.AttemptStarted(attempt):
+                self._started(attempt, sweep.now)
+            case NowFrozen(token=token) | m.Exited(how=Ended(token=token) | Lost(token)):
+                if token in sweep.paused and token in self._attempts:
+                    self._ended(sweep.paused[token], None, Verdict(Outcome.PRUNED), sweep.now)
+            case m.Assigned(token):
+                self._assigned(token, sweep.now)
+            case Usage(token=token, peak_gpu_memory=peak) if token in sweep.attempts:
+                self._measured(token, peak)
+            case p.Asked(attempt, wire.Measure(step=int(step)) as message):
+                self._measured(attempt.token, message.peak_gpu_memory)
+                is_report = isinstance(message, wire.Report)
+                self._stepped(attempt.token, step, sweep.now, is_report=is_report)
+        notices, self._notices = self._notices, []
+        return notices
 
     # Placing.
 
-    def share_for(self, trial: TrialId | None, peak: int | None, place: GpuAllocation) -> float:
-        """The part of that GPU's memory that the trial could have now. With 0 it has to wait.
-
-        `peak` is that of its earlier attempts.
-        """
+    def _share_for(self, trial: ScheduledTrial | None, place: GpuAllocation) -> float:
+        """The part of that GPU's memory that the trial could have now. With 0 it has to wait."""
         if not (others := self._on(place)):
             return 1.0
         expected, capacity = self._expected_peak(), place.capacity
-        is_full = len(others) >= min(self.limit, place.most_trials) or any(
-            t.is_alone for t in others
-        )
-        if is_full or trial in self._alone or not (expected and capacity):
+        is_alone, peak = self._needs_of(trial)
+        is_full = len(others) >= min(self.limit, place.most_trials)
+        if is_full or is_alone or any(t.is_alone for t in others) or not (expected and capacity):
             return 0.0
         # A trial's own peak is trusted once it has been through a second round of validation.
         held = (max(t.peak, t.earlier_peak or expected * (t.reports < 2)) for t in others)
         free = capacity - HEADROOM * sum(each or expected for each in held)
         return free / capacity if free >= HEADROOM * (peak or expected) else 0.0
 
-    def emptiest(self, places: Sequence[GpuAllocation]) -> GpuAllocation:
-        """The GPU to keep others from joining, so that a trial that waits gets its room."""
-        return min(places, key=lambda place: (len(self._on(place)), place.gpus))
+    def _needs_of(self, trial: ScheduledTrial | None) -> tuple[bool, int]:
+        """Whether it must run alone, and the peak of its earlier attempts."""
+        return (trial.id in self._alone, trial.record.peak_gpu_memory or 0) if trial else (False, 0)
 
-    def started(
-        self, token: str, trial: TrialId | None, peak: int | None, place: GpuAllocation, now: float
-    ) -> None:
+    def _started(self, attempt: Attempt, now: float) -> None:
+        place = attempt.launched.allocation
         self._on_change(place, now)
-        self._attempts[token] = _SharingAttempt(place, trial in self._alone, peak or 0)
+        self._attempts[attempt.token] = _SharingAttempt(place, *self._needs_of(attempt.trial))
         if len(together := self._on(place)) > 1:
-            for attempt in together:
-                attempt.has_shared = True
+            for each in together:
+                each.has_shared = True
+        if attempt.assignment:  # It was frozen.
+            self._assigned(attempt.token, now)
 
     # Measuring.
 
-    def assigned(self, token: str, now: float) -> None:
+    def _assigned(self, token: str, now: float) -> None:
         self._on_change(self._attempts[token].place, now)
         self._attempts[token].began = now
 
-    def measured(self, token: str, peak: int | None) -> None:
+    def _measured(self, token: str, peak: int | None) -> None:
         attempt = self._attempts[token]
         attempt.peak = max(attempt.peak, peak or 0)
 
-    def stepped(self, token: str, step: int, now: float, *, is_report: bool) -> None:
+    def _stepped(self, token: str, step: int, now: float, *, is_report: bool) -> None:
         """Reports often count epochs where logs count batches, so each is timed on its own axis."""
         attempt, axis = self._attempts[token], "reports" if is_report else "logs"
         attempt.reports += is_report
@@ -151,24 +196,24 @@ class GpuSharing:
             _SHORTEST_TIMING if timing.intervals >= _FEWEST_SAMPLES else _LONG_TIMING
         ):
             self._add_speed(axis, len(together), token, timing.steps / timing.seconds)
-            self._review(attempt.place)
+            self._adjust_limit(attempt.place)
 
-    def ended(
-        self, token: str, trial: TrialId | None, verdict: Verdict | None, steps: int, now: float
+    def _ended(
+        self, ended: Attempt, trial: TrialId | None, verdict: Verdict | None, now: float
     ) -> bool:
         """Returns whether a neighbour may be to blame, so that the trial is to run again alone."""
-        self._on_change(self._attempts[token].place, now)
-        attempt = self._attempts.pop(token)
+        self._on_change(self._attempts[ended.token].place, now)
+        attempt = self._attempts.pop(ended.token)
         if not verdict:
             return False
         if verdict.outcome in (Outcome.COMPLETE, Outcome.PRUNED):
             if attempt.peak:
                 self._peaks.append(attempt.peak)
             if attempt.began is not None and (seconds := now - attempt.began) > 0:
-                self._add_speed(
-                    _WHOLE, round(attempt.attempt_seconds / seconds), token, steps / seconds
-                )
-            self._review(attempt.place, has_ended=True)
+                steps = 1 + (ended.progress.last_step or 0) - (ended.progress.first_step or 0)
+                together = round(attempt.attempt_seconds / seconds)
+                self._add_speed(_WHOLE, together, ended.token, steps / seconds)
+            self._adjust_limit(attempt.place, has_ended=True)
         blames_neighbour = attempt.has_shared and _may_be_neighbours_doing(verdict)
         if verdict.outcome is Outcome.GPU_OOM and not blames_neighbour and attempt.place.capacity:
             self._peaks.append(attempt.place.capacity)
@@ -206,7 +251,7 @@ class GpuSharing:
 
     # Choosing the limit.
 
-    def _review(self, place: GpuAllocation, *, has_ended: bool = False) -> None:
+    def _adjust_limit(self, place: GpuAllocation, *, has_ended: bool = False) -> None:
         count = self.limit
         if self._is_settled:
             return
@@ -250,7 +295,7 @@ class GpuSharing:
     def _say(self, verb: str, *reasons: str) -> None:
         what = f"{verb} {self.limit} trial{'s' * (self.limit > 1)} a GPU"
         text = f"gpus_per_trial: {what}: {', and '.join(filter(None, reasons))}"
-        self.notices.setdefault(f"{what} {self._is_settled}", text)
+        self._notices.append(Notice(text, False, f"sharing:{what} {self._is_settled}"))
 
 
 def _may_be_neighbours_doing(verdict: Verdict) -> bool:
@@ -259,6 +304,5 @@ def _may_be_neighbours_doing(verdict: Verdict) -> bool:
         return verdict.cause != "over trial_memory"
     if outcome in (Outcome.ERROR, Outcome.CRASH):
         return bool(_MAY_BE_NEIGHBOURS.search(reason))
-    if outcome is Outcome.DEVICE_FAULT:
-        return "device-side assert" not in reason
-    return outcome in (Outcome.GPU_OOM, Outcome.TIMEOUT, Outcome.STALLED)
+    is_crowding = outcome in (Outcome.GPU_OOM, Outcome.TIMEOUT, Outcome.STALLED)
+    return is_crowding or may_be_gpus_doing(verdict)
