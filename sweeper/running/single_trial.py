@@ -82,7 +82,7 @@ def try_trial(program: Program, request: TryRequest) -> tuple[TrialSnapshot, opt
             *request.listeners,
         )
         job = {"foreground": foreground, "debug": request.debug, "explain": True}
-        run.execute(store.began, policies, on_begun=lambda: None, steerable=False, **job)
+        run.execute(store.began, policies, steerable=False, **job)
         run.scheduler.shutdown.raise_if_cut_short()
         tried = store.snapshot("finished").trials[-1]
         unused = () if tried.outcome.is_failure else request.params.keys() - tried.params.keys()

@@ -37,9 +37,8 @@ def _warnings(costs: Costs, total: float, is_over: bool) -> Iterator[tuple[str, 
         )
     # Trials may be longer or shorter than `max_step`, but if all are alike it was meant otherwise.
     given, last = costs.given_max_step, min(ledger.last_steps, default=0)
-    is_sure = len(ledger.complete) >= (1 if is_over else 2) and ledger.last_steps == {
-        ledger.furthest
-    }
+    are_alike = ledger.last_steps == {ledger.furthest}
+    is_sure = are_alike and len(ledger.complete) >= (1 if is_over else 2)
     if given and is_sure and not ledger.shortfalls and not 0.9 * given <= last <= given:
         yield (
             "max_step",

@@ -137,13 +137,8 @@ class Costs:
         rest, steps = self.to_finish(training), training.steps
         if not steps:
             return min(rest, self.to_first_report)
-        later = (
-            self._expected_length(training)
-            - steps[-1]
-            - self.ledger.offset
-            - self._stride(training)
-        )
-        return rest - max(later, 0) / self.usual_length
+        left = self._expected_length(training) - steps[-1] - self.ledger.offset
+        return rest - max(left - self._stride(training), 0) / self.usual_length
 
     def seconds_per_training(self) -> float | None:
         ledger = self.ledger
@@ -173,11 +168,8 @@ class Costs:
         if training and training.max_step:
             return (ledger.planned_step(training.number, None) or 0) + ledger.offset
         latest = itertools.islice(reversed(ledger.trainings.values()), 10)
-        if not (training and training.steps) and (
-            own := [t.max_step for t in latest if t.max_step]
-        ):
-            return round(statistics.fmean(own))
-        return self.usual_length
+        own = [] if training and training.steps else [t.max_step for t in latest if t.max_step]
+        return round(statistics.fmean(own)) if own else self.usual_length
 
     def _expected_length(self, training: Training | None) -> float:
         """From its plan, and from the complete trials that got further along theirs."""

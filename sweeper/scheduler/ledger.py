@@ -121,6 +121,7 @@ class Ledger:
     most_redone: int = 0
     _steps: int = 0
     _copies: dict[int, Ledger] = field(default_factory=dict)
+    """With `compare`, by trial: the ledger of its value, which gets each of its entries too."""
 
     @classmethod
     def of(cls, trials: Iterable[TrialSnapshot]) -> Ledger:
@@ -212,9 +213,8 @@ class Ledger:
         if copy := self._copies.get(number):
             copy.reported(number, step, value, seconds)
         training, progress = self.trainings[number], self.running[number]
-        progress.last_value = value
-        progress.non_finite_in_a_row += 1
-        progress.non_finite_in_a_row *= not math.isfinite(value)
+        progress.last_value, is_finite = value, math.isfinite(value)
+        progress.non_finite_in_a_row = 0 if is_finite else progress.non_finite_in_a_row + 1
         if progress.last_step is None:
             progress.first_step, progress.first_time = step, seconds
             self._find_origin(training, progress, step)
@@ -295,9 +295,8 @@ class Ledger:
             self.ended(number, trial.outcome)
 
     def _extend(self, training: Training, step: int, value: float) -> None:
-        if (
-            not training.steps or step > training.steps[-1]
-        ):  # Optuna too keeps a step's first value.
+        """Like Optuna, this keeps a step's first value."""
+        if not training.steps or step > training.steps[-1]:
             training.steps.append(step)
             training.values.append(value)
             self.furthest = max(self.furthest, step)

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from optuna.distributions import BaseDistribution
 from scipy.special import ndtr
 
 from sweeper.scheduler.costs import Costs
@@ -61,8 +62,10 @@ class Priorities:
         self._prospects: dict[int, Prospect] = {}
         self._best, self._is_exhausted = math.inf, False
 
-    def place(self, number: int, point: Point) -> None:
-        self._points[number] = point
+    def place(
+        self, number: int, params: Mapping[str, Any], space: Mapping[str, BaseDistribution]
+    ) -> None:
+        self._points[number] = Point.of(params, space)
 
     def update(self, number: int, result: float | None = None) -> None:
         """The ledger has gained something on this trial."""

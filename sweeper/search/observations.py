@@ -11,7 +11,7 @@ from optuna.trial import FrozenTrial, TrialState
 from sweeper.search.curves import Curve
 from sweeper.search.forecast import Forecast
 from sweeper.search.points import Point, Points
-from sweeper.study.record import RECORD_KEY, Outcome
+from sweeper.study.record import RECORD_KEY, Outcome, is_doubted
 
 
 class Observation:
@@ -60,8 +60,7 @@ def observe(
 
 
 def says_something(trial: FrozenTrial) -> bool:
-    outcome = trial.system_attrs.get(RECORD_KEY, {}).get("outcome")
-    return bool(trial.params) and outcome != Outcome.DOUBTED
+    return bool(trial.params) and not is_doubted(trial)
 
 
 def forecast_of(observations: Sequence[Observation]) -> Forecast:

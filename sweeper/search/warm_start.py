@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from optuna.distributions import BaseDistribution, FloatDistribution, IntDistribution
+from optuna.distributions import BaseDistribution, FloatDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.access.reading import read_study
@@ -43,7 +43,7 @@ def read_warm_start(paths: Sequence[Path], minimize: bool, space: Space) -> Warm
     warm, earlier = WarmStart(), []
     for path in paths:
         trials = _read_trials(path, minimize)
-        best = best_params(trials, minimize)
+        best = _best_params(trials, minimize)
         names = {name for trial in trials for name in trial.params}
         if not best:
             warm.warnings.append(f"`warm_start`: {path} has no results yet, and is unused")
@@ -58,7 +58,7 @@ def read_warm_start(paths: Sequence[Path], minimize: bool, space: Space) -> Warm
     return warm
 
 
-def best_params(trials: Sequence[FrozenTrial], minimize: bool) -> list[dict[str, Any]]:
+def _best_params(trials: Sequence[FrozenTrial], minimize: bool) -> list[dict[str, Any]]:
     """The parameters of the better half of a study's trials, best first, without failures."""
     observations = observe(trials, minimize)
     better = best_first(observations)[: math.ceil(len(observations) / 2)]
@@ -111,9 +111,8 @@ def _move_into(space: Mapping[str, BaseDistribution], params: Mapping[str, Any])
         if name not in params or math.isnan(position := position_of(distribution, params[name])):
             continue
         value = params[name]
-        is_range = isinstance(distribution, FloatDistribution | IntDistribution)
-        is_exact = is_range and isinstance(value, float) and 0 <= position <= 1
-        keeps = is_exact and isinstance(distribution, FloatDistribution) and not distribution.step
+        is_continuous = isinstance(distribution, FloatDistribution) and not distribution.step
+        keeps = is_continuous and isinstance(value, float) and 0 <= position <= 1
         moved[name] = value if keeps else value_at(distribution, position)
     return moved
 

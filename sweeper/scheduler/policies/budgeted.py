@@ -21,7 +21,6 @@ from sweeper.scheduler.policies.limits import SearchLimits
 from sweeper.scheduler.priorities import Priorities
 from sweeper.scheduler.specs import SEARCH, Continue, TrialId, TrialSpec, Work
 from sweeper.scheduler.states import Attempt, AttemptPhase
-from sweeper.search.points import Point
 from sweeper.study.record import Outcome
 from sweeper_workers.protocol.messages import Report
 
@@ -66,9 +65,8 @@ class BudgetedSearch(p.Policy):
         costs.elapsed += stored.get("seconds", 0.0)
         if costs.fixed_length is None and stored and self._ledger.complete:
             # Before format 3, a training was as long as the longest trial.
-            costs.fixed_length = int(
-                stored.get("length", self._ledger.furthest + self._ledger.offset)
-            )
+            longest = self._ledger.furthest + self._ledger.offset
+            costs.fixed_length = int(stored.get("length", longest))
         self._used_up_total = 0.0 if self._in_trainings else stored.get("used_up", 0.0)
         """A total that an earlier run found used up. Only a larger one allows new trials."""
         self._last_tick: float | None = None
@@ -84,13 +82,8 @@ class BudgetedSearch(p.Policy):
             return {"trainings": round(self.costs.spent, 4), **spent}
         # A resume knows the attempts' times less exactly than their own run did, so it might
         # find room for one more trial in a sweep that has finished.
-        is_used_up = not (self._ledger.running or self._can_afford_a_draw(self._left(), idle=True))
+        is_used_up = not (self._ledger.running or self._can_afford_a_draw(self.left(), idle=True))
         return spent | ({"used_up": self.total} if is_used_up else {})
-
-    @property
-    def time_left(self) -> float:
-        """Of a budget in seconds, what the search may still use."""
-        return self._left()
 
     def runs_that_fit(self) -> float:
         """How many more trainings a confirmation may run."""
@@ -100,13 +93,13 @@ class BudgetedSearch(p.Policy):
 
     def has_spare(self) -> bool:
         """Whether there is more left than is needed to finish the leaders."""
-        return not self._is_ending(self._left())
+        return not self._is_ending(self.left())
 
     def propose(self, sweep: p.Sweep) -> Iterator[Continue]:
         drawing = _count_drawing(sweep)
         left = self._left_beside(drawing)
         chosen: Sequence[Training] = ()
-        if not self._may_draw(drawing) or self._is_ending(left):
+        if not self._limits.has_room(drawing) or self._is_failing or self._is_ending(left):
             chosen = [training for training in self._finalists(left) if training.can_continue]
         elif len(self._ledger.trainings) + drawing < FIRST_LOOKS:
             pass
@@ -125,9 +118,8 @@ class BudgetedSearch(p.Policy):
         if drawing < _count_drawing(sweep):
             return True  # Its attempt was admitted when it started, and has paid for loading.
         idle = not (self._ledger.running or drawing)
-        return not self._is_failing and self._can_afford_a_draw(
-            self._left_beside(drawing), idle=idle
-        )
+        left = self._left_beside(drawing)
+        return not self._is_failing and self._can_afford_a_draw(left, idle=idle)
 
     def judge(self, attempt: Attempt, sweep: p.Sweep) -> p.Judgement | None:
         assert attempt.trial
@@ -139,12 +131,10 @@ class BudgetedSearch(p.Policy):
         match news:
             case m.Opened(study, trials=trials) if study == SEARCH:
                 for each in (t for t in trials if t.number in self._ledger.trainings):
-                    self.priorities.place(
-                        each.number, Point.of(each.drawn, each.stored.distributions)
-                    )
+                    self.priorities.place(each.number, each.drawn, each.stored.distributions)
                     self.priorities.update(each.number, each.values[0] if each.values else None)
             case m.Drawn(TrialId(study, number), params, distributions) if study == SEARCH:
-                self.priorities.place(number, Point.of(params, distributions))
+                self.priorities.place(number, params, distributions)
             case p.Asked(Attempt(trial=trial), Report()) if trial and trial.id.study == SEARCH:
                 self.priorities.update(trial.id.number)
             case p.AttemptStarted(attempt) if attempt.study == SEARCH:
@@ -154,7 +144,8 @@ class BudgetedSearch(p.Policy):
                 values = trial.record.values
                 self.priorities.update(trial.id.number, values[0] if values else None)
                 if trial.attempt:
-                    yield from (_prune(number) for number in self._hopeless())
+                    for number in self._hopeless():
+                        yield m.RuledOut(TrialId(SEARCH, number), Verdict(Outcome.PRUNED))
                     yield from self._account(sweep)
             case m.Tick(all_pending=all_pending):
                 last, self._last_tick = self._last_tick, sweep.now
@@ -171,12 +162,11 @@ class BudgetedSearch(p.Policy):
                 self._is_over = True
                 yield from self._account(sweep)
             case Crowded(tokens):
-                yield from self._make_room(
-                    [sweep.paused[t] for t in tokens if t in sweep.paused], sweep
-                )
+                yield from self._make_room(tokens, sweep)
 
-    def _make_room(self, attempts: Sequence[Attempt], sweep: p.Sweep) -> Iterator[p.Release]:
+    def _make_room(self, tokens: Sequence[str], sweep: p.Sweep) -> Iterator[p.Release]:
         """Release the least promising of the attempts, unless one beside them is on its way out."""
+        attempts = [sweep.paused[token] for token in tokens if token in sweep.paused]
         frozen = {
             a.trial.id.number: a for a in attempts if a.trial and a.phase is AttemptPhase.FROZEN
         }
@@ -195,12 +185,18 @@ class BudgetedSearch(p.Policy):
     # What is left
 
     def _committed(self, training: Training, asking: Training | None) -> float:
-        """The trainings that a running trial will spend before it can next be paused."""
+        """The trainings that a running trial will spend before it can next be paused.
+
+        The trial that is `asking` can be paused now. Seconds pass whichever trials run.
+        """
+        is_running = training.number in self._ledger.running
+        if training is asking or not (is_running and self._in_trainings):
+            return 0.0
         # An objective that never asks whether to pause runs to its end.
         can_pause = training.may_pause and (self._ledger.pauses or asking is not None)
         return self.costs.to_next_report(training) if can_pause else self.costs.to_finish(training)
 
-    def _left(self, asking: Training | None = None) -> float:
+    def left(self, asking: Training | None = None) -> float:
         """The budget that is neither spent nor committed to a running trial but `asking`."""
         left = self.total - self.costs.spent + 1e-9
         if not self._in_trainings:
@@ -210,12 +206,16 @@ class BudgetedSearch(p.Policy):
             most = (self.total - max(self._ledger.start_ups[-1:], default=0)) / 2
             return left - min(rounds * RESERVE * self.costs.seconds_per_repeat(), max(most, 0))
         others = (self._ledger.trainings[n] for n in self._ledger.running)
-        return left - sum(self._committed(each, asking) for each in others if each is not asking)
+        return left - sum(self._committed(each, asking) for each in others)
 
     def _left_beside(self, drawing: int) -> float:
         """`drawing` is the number of new trials that have a slot, but have not yet begun."""
         each = self.costs.to_first_report if self._ledger.pauses else self.costs.to_finish()
-        return self._left() - drawing * each * self._in_trainings
+        return self.left() - drawing * each * self._in_trainings
+
+    def _over_all_slots(self, amount: float) -> float:
+        """Each slot can use all of a time, whereas the slots share a number of trainings."""
+        return amount if self._in_trainings else amount * self.slots
 
     @property
     def _is_failing(self) -> bool:
@@ -227,9 +227,6 @@ class BudgetedSearch(p.Policy):
     @property
     def has_result(self) -> bool:
         return bool(self._ledger.complete or self._ledger.silent_complete)
-
-    def _may_draw(self, drawing: int) -> bool:
-        return self._limits.has_room(drawing) and not self._is_failing
 
     def _can_afford_a_draw(self, left: float, *, idle: bool) -> bool:
         if self.total <= self._used_up_total:
@@ -255,7 +252,7 @@ class BudgetedSearch(p.Policy):
         able = [t for t in waiting if priorities.has_hope(t.number) and self._fits(t, left, asking)]
         if not able:
             return []
-        *each, new = priorities.of(able, left * (1 if self._in_trainings else self.slots))
+        *each, new = priorities.of(able, self._over_all_slots(left))
         # Between equals, the running trial goes on, since a pause is never quite free.
         ranked = sorted(
             zip(each, able, strict=True), key=lambda pair: (pair[0], pair[1] is not asking)
@@ -268,13 +265,7 @@ class BudgetedSearch(p.Policy):
         cost = costs.to_finish(training)
         if costs.lengths_vary:
             cost = max(cost / GUESSED**2, costs.to_next_report(training) * self._in_trainings)
-        if (
-            self._in_trainings
-            and training is not asking
-            and training.number in self._ledger.running
-        ):
-            cost -= self._committed(training, asking)
-        return cost <= left
+        return cost - self._committed(training, asking) <= left
 
     def _is_ending(self, left: float) -> bool:
         """Whether what is left of the budget is needed to finish trials."""
@@ -299,8 +290,7 @@ class BudgetedSearch(p.Policy):
         for training in contenders:
             if len(finalists) < most and self._fits(training, left, asking):
                 finalists.append(training)
-                is_paid = training is not asking and training.number in ledger.running
-                paid = self._committed(training, asking) * is_paid
+                paid = self._committed(training, asking)
                 left -= (self.costs.to_finish(training) - paid) * self._in_trainings
         if not (finalists or protected or self.has_result):
             # Going over the budget is better than ending with no model.
@@ -319,7 +309,7 @@ class BudgetedSearch(p.Policy):
             return False
         if costs.unit_length is None and number == min(ledger.running):
             return False  # It finds out how long a training is.
-        left = self._left(training)
+        left = self.left(training)
         if not self._limits.has_room(drawing) or self._is_ending(left):
             return training not in self._finalists(left, training)
         if costs.unit_length is None and left < RESERVE * self._in_trainings:
@@ -352,9 +342,7 @@ class BudgetedSearch(p.Policy):
         if len(paused) <= kept or self.priorities.is_exhausted:
             return []
         # A larger budget may follow, so these are the priorities of a full one.
-        *each, new = self.priorities.of(
-            paused, self.total * (1 if self._in_trainings else self.slots)
-        )
+        *each, new = self.priorities.of(paused, self._over_all_slots(self.total))
         numbers, ahead, whole = [], Counter[int](), self._to_run_whole()
         for training, own in zip(paused, each, strict=True):
             prospect = self.priorities.prospects[training.number]
@@ -368,7 +356,3 @@ class BudgetedSearch(p.Policy):
 
 def _count_drawing(sweep: p.Sweep) -> int:
     return sum(each.is_for_new_trial(SEARCH) for each in sweep.attempts.values())
-
-
-def _prune(number: int) -> m.RuledOut:
-    return m.RuledOut(TrialId(SEARCH, number), Verdict(Outcome.PRUNED))

@@ -86,7 +86,7 @@ class Deadline(p.Policy):
         """Without any result, going over the budget is better than ending with no model."""
         assert attempt.trial
         budget = self.budget
-        is_late = budget.time_left < -SLACK * budget.total
+        is_late = budget.left() < -SLACK * budget.total
         is_optional = attempt.study == SEARCH and attempt.trial.record.may_pause
         if is_late and is_optional and budget.has_result:
             return Verdict(Outcome.CANCELLED, reason="the time of `budget` was over")

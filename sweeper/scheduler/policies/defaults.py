@@ -52,12 +52,9 @@ class Defaults(ListedTrials):
 
     def _why_of_no_use(self, trial: TrialSnapshot) -> str | None:
         if trial.outcome is Outcome.ERROR and (omitted := trial.record.omitted):
+            entries = ", ".join(f"{name}: ..." for name in omitted)
             return (
                 f"your defaults failed without {', '.join(omitted)}:\n  {trial.record.reason}\n"
-                f"If the script needs them, add to `defaults`: {_entries(omitted)}"
+                f"If the script needs them, add to `defaults`: {{{entries}}}"
             )
         return trial.why_not_the_defaults(self._settings.command)
-
-
-def _entries(names: tuple[str, ...]) -> str:
-    return f"{{{', '.join(f'{name}: ...' for name in names)}}}"
