@@ -56,7 +56,10 @@ class Priorities:
         self._sign = 1 if minimize else -1
         self._points: dict[int, Point] = {}
         self._results: dict[int, float] = {}
-        self._curves: dict[int, tuple[object, Curve]] = {}
+        self._curves: dict[int, Curve] = {}
+        self._states: dict[int, object] = {}
+        """What each curve was made from. It is made again only if that has changed."""
+        self._unfinished: set[int] = set()
         self._changed, self._usual_length = set(self._trainings), 0
         self._forecast: Forecast | None = None
         self._prospects: dict[int, Prospect] = {}
@@ -138,17 +141,17 @@ class Priorities:
         if self._forecast and not self._changed:
             return self._forecast
         is_outdated = [self._read(self._trainings[number]) for number in self._changed]
-        self._changed = set()
+        self._unfinished, self._changed = self._unfinished | self._changed, set()
         if self._forecast and not any(is_outdated):
             return self._forecast
+        self._unfinished = {n for n in self._unfinished if not self._trainings[n].outcome.has_ended}
         numbers = sorted(self._curves)
         if len(numbers) > MOST_TRIALS:
-            unfinished = {n for n in numbers if not self._trainings[n].outcome.has_ended}
-            furthest = sorted(numbers, key=lambda number: self._curves[number][1].share)
+            furthest = sorted(numbers, key=lambda number: self._curves[number].share)
             half = MOST_TRIALS // 2
-            numbers = sorted({*numbers[-half:], *furthest[-half:], *unfinished})
-        curves = [self._curves[number][1] for number in numbers]
-        points = Points([self._points.get(number, Point({}, {})) for number in numbers])
+            numbers = sorted({*numbers[-half:], *furthest[-half:], *self._unfinished})
+        curves = [self._curves[number] for number in numbers]
+        points = Points([self._points.get(number) or Point({}, {}) for number in numbers])
         self._forecast = forecast = Forecast(curves, points.features())
         self._prospects, self._best = {}, math.inf
         deviations = np.sqrt(forecast.variance)
@@ -158,7 +161,7 @@ class Priorities:
             level, mean, deviation = rows[row]
             if curves[row].result is not None:
                 self._best = min(self._best, mean)
-            elif not self._trainings[numbers[row]].outcome.has_ended:
+            elif numbers[row] in self._unfinished:
                 self._prospects[numbers[row]] = Prospect(int(level), mean, deviation)
         size = math.prod(map(count_values, points.distributions)) if points.names else math.inf
         self._is_exhausted = len(self._points) >= size
@@ -174,9 +177,9 @@ class Priorities:
         result = self._results.get(number) if training.has_result else None
         has_failed &= result is None
         state = self._passed(training, len(training.steps)), length, has_failed, result
-        if number in self._curves and self._curves[number][0] == state:
+        if self._states.get(number) == state:
             return False
         losses = [self._sign * value for value in training.values]
         curve = Curve.of(training.steps, losses, length, result=result, has_failed=has_failed)
-        self._curves[number] = state, curve
+        self._states[number], self._curves[number] = state, curve
         return True

@@ -85,7 +85,7 @@ class Forecast:
             later[others], errors[others, step], self._errors[step], gains[step] = _regress(
                 np.array([now[both], change[both]]),
                 target,
-                kernel[rows[both]][:, examples],
+                kernel[:, examples][rows[both]],
                 kernel[rows[others], rows[others]],
                 expected,
             )
