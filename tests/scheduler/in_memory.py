@@ -324,7 +324,7 @@ class Sweeps:
 
 
 @pytest.fixture
-def sweeps(tmp_path, monkeypatch):
+def sweeps(tmp_path, monkeypatch, request):
     if not Path.cwd().is_relative_to(tmp_path):  # A test may have asked for `project` first.
         monkeypatch.chdir(tmp_path)
     sweeps, make_search = Sweeps(), sweep.make_search
@@ -342,7 +342,9 @@ def sweeps(tmp_path, monkeypatch):
     monkeypatch.setattr(sweep, "make_search", with_further_policies)
     monkeypatch.setattr(assembly, "Coordinator", OneThreadCoordinator)
     monkeypatch.setattr(assembly, "RpcServer", lambda host: FakeServer())
-    # These two take most of the time, and decide nothing.
+    # These take much of the time, and decide nothing.
+    if not {"capsys", "capfd"}.intersection(request.fixturenames):
+        monkeypatch.setattr(sweep, "SummaryView", lambda: _NO_VIEW)
     monkeypatch.setattr(sweep, "ReportView", lambda: _NO_VIEW)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     return sweeps

@@ -7,7 +7,7 @@ import pytest
 from sweeper.scheduler import messages as m
 from sweeper.scheduler.specs import SEARCH
 from sweeper_workers.protocol import messages as wire
-from tests.scheduler.world import World
+from tests.scheduler.world import World, in_ci
 
 STEPS = 4
 
@@ -42,12 +42,13 @@ class Run(World):
         return World(stored=self.stored, budget=(total, self.unit, None)).scheduler.has_work_left
 
 
+@pytest.mark.parametrize("seeds", [range(8), in_ci(range(8, 60))])
 @pytest.mark.parametrize("reports", [True, False])
 @pytest.mark.parametrize(("total", "unit"), [(1.05, "seconds"), (4.0, "trainings")])
-def test_a_finished_budget_stays_finished_until_it_is_raised(total, unit, reports):
-    runs = [Run(total, unit, seed, reports=reports) for seed in range(60)]
-    assert [seed for seed, run in enumerate(runs) if run.has_work_when_resumed(total)] == []
-    assert all(run.has_work_when_resumed(2 * total) for run in runs)
+def test_a_finished_budget_stays_finished_until_it_is_raised(total, unit, reports, seeds):
+    runs = {seed: Run(total, unit, seed, reports=reports) for seed in seeds}
+    assert [seed for seed, run in runs.items() if run.has_work_when_resumed(total)] == []
+    assert all(run.has_work_when_resumed(2 * total) for run in runs.values())
 
 
 @pytest.mark.parametrize(

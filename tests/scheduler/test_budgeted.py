@@ -22,7 +22,7 @@ from sweeper.scheduler.specs import SEARCH, Continue, TrialId, TrialSpec
 from sweeper.study.record import SAMPLED, Outcome
 from sweeper_workers.protocol import messages as wire
 from tests.diagnosis.clues import failed, link
-from tests.scheduler.world import World, settings_with
+from tests.scheduler.world import World, in_ci, settings_with
 
 
 @dataclass
@@ -204,6 +204,7 @@ def test_a_budget_in_trainings_ends_with_a_result_and_is_kept(objective, total, 
         assert sweep.trainings <= total + repeated + 1e-9
 
 
+@pytest.mark.ci
 @settings(quick, max_examples=30)
 @given(objectives, totals, slots, st.booleans(), seeds)
 def test_a_budget_in_seconds_ends_with_a_result_and_on_time(objective, total, slots, told, seed):
@@ -216,6 +217,7 @@ def test_a_budget_in_seconds_ends_with_a_result_and_on_time(objective, total, sl
         assert sweep.now <= seconds + objective.stride + objective.start_up
 
 
+@pytest.mark.ci
 @settings(quick, max_examples=20)
 @given(objectives, st.sampled_from([2, 4]), slots, st.booleans(), st.booleans(), seeds)
 def test_replaying_trial_by_trial_gives_the_same_decisions(
@@ -254,14 +256,15 @@ def test_replaying_trial_by_trial_gives_the_same_decisions(
     sweep.run(check=check)
 
 
-@pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("slots", [1, 4])
-def test_many_trials_are_tried_and_the_best_is_finished(sign, slots):
-    sweep = Sweep(Objective(), 10, slots=slots, sign=sign).run()
+@pytest.mark.parametrize(("sign", "slots"), [in_ci(1, 1), (-1, 4)])
+def test_many_trials_are_tried_the_best_is_finished_and_no_step_is_trained_twice(sign, slots):
+    sweep = Sweep(Objective(saves_every=None), 10, slots=slots, sign=sign).run()
     assert len(sweep.states) >= 40
     assert min(sweep.states, key=sweep.quality) in sweep.numbers("complete")
     assert 9 < sweep.trainings <= 10
     assert len(sweep.numbers("pruned")) > len(sweep.numbers("paused")) > 0
+    assert any(each.is_thawed for record in sweep.records.values() for each in record.history)
+    assert sweep.steps == sum(map(len, sweep.stored.reports.values()))
     assert not sweep.warnings
 
 
@@ -285,7 +288,7 @@ def test_a_budget_of_eight_trainings_finishes_its_first_trial_however_poor(total
 
 
 def test_a_larger_budget_extends_a_finished_search():
-    sweep = Sweep(Objective(), 3).run()
+    sweep = Sweep(Objective(8), 3).run()
     drawn, sweep.search.total = len(sweep.states), 9
     assert 8 < sweep.run().trainings <= 9
     assert len(sweep.states) > drawn
@@ -297,17 +300,10 @@ def test_without_draws_the_best_paused_trial_is_finished():
     assert min(sweep.states, key=sweep.quality) in sweep.numbers("complete")
 
 
+@pytest.mark.ci
 def test_a_slow_start_up_moves_the_first_pause_later():
     assert min(Sweep(Objective(64), 4).run().stops[10:-2]) == 1
     assert min(Sweep(Objective(64, start_up=16), 6).run().stops[4:-2]) >= 8
-
-
-@pytest.mark.parametrize("slots", [1, 3])
-def test_with_no_checkpoints_no_step_is_trained_twice_while_memory_lasts(slots):
-    sweep = Sweep(Objective(saves_every=None), 10, slots=slots).run()
-    assert any(each.is_thawed for record in sweep.records.values() for each in record.history)
-    assert sweep.steps == sum(map(len, sweep.stored.reports.values()))
-    assert not sweep.warnings
 
 
 def test_the_least_promising_frozen_trial_goes_first_and_no_trial_starts_until_it_has():
@@ -345,7 +341,7 @@ def test_a_frozen_trial_waits_for_its_slot_while_another_is_being_frozen_there()
     assert sweep.frozen == [first]
 
 
-@pytest.mark.parametrize("most_frozen", [0, 1])
+@pytest.mark.parametrize("most_frozen", [in_ci(0), 1])
 def test_starting_over_is_counted_and_told(most_frozen):
     sweep = Sweep(Objective(saves_every=None, most_frozen=most_frozen), 10).run()
     assert sweep.search.costs.spent == pytest.approx(sweep.trainings)
@@ -366,7 +362,7 @@ def test_a_metric_that_comes_only_at_the_end_costs_a_whole_training(slots, told)
     assert list(sweep.states.values()) == ["complete"] * 10
 
 
-@pytest.mark.parametrize(("told", "total"), [(16, 6), (16, 10), (100, 2)])
+@pytest.mark.parametrize(("told", "total"), [(16, 6), in_ci(16, 10), in_ci(100, 2)])
 def test_a_wrong_max_step_is_told_and_still_gives_a_result(told, total):
     sweep = Sweep(Objective(), total, told=told).run()
     assert list(sweep.warnings) == ["max_step"]

@@ -15,6 +15,7 @@ from sweeper.errors import SweepFailed
 from sweeper.views.status import status_json
 from sweeper.views.summary import print_summary
 from tests.scheduler.in_memory import Killed
+from tests.scheduler.world import in_ci
 
 OPTIMA = {"adam": 1.3, "muon": 1.7, "lion": 1.5}
 LEVELS = {"adam": 10.0, "muon": 0.0, "lion": 20.0}
@@ -77,7 +78,7 @@ def test_confirming_is_the_default_and_stays_off_in_a_resume(sweeps):
     assert len(sweeps.runs) == 10
 
 
-@pytest.mark.parametrize("n_jobs", [1, 3])
+@pytest.mark.parametrize("n_jobs", [in_ci(1), 3])
 def test_a_budget_counts_in_each_values_own_trainings(sweeps, n_jobs):
     lengths = {"adam": 4, "muon": 12}
 
@@ -94,7 +95,7 @@ def test_a_budget_counts_in_each_values_own_trainings(sweeps, n_jobs):
     assert len(sweeps.run(objective, **settings(budget="12x", n_jobs=n_jobs))) == len(trials)
 
 
-@pytest.mark.parametrize("n_jobs", [1, 2, 4])
+@pytest.mark.parametrize("n_jobs", [in_ci(1), 2, in_ci(4)])
 def test_a_budget_in_time_gives_equal_time(sweeps, n_jobs):
     clock = []
 
@@ -196,11 +197,11 @@ def test_a_trial_whose_value_is_drawn_joins_that_value(sweeps):
 @pytest.mark.parametrize(
     ("first", "then"),
     [
-        ({"n_trials": 8}, {"n_trials": 12}),
+        in_ci({"n_trials": 8}, {"n_trials": 12}),
         ({"n_trials": 8}, {"n_trials": 8}),
-        ({"budget": "8x"}, {"budget": "12x"}),
-        ({"budget": "8x"}, {"budget": "8x"}),
-        ({"budget": "80s"}, {"budget": "80s"}),
+        in_ci({"budget": "8x"}, {"budget": "12x"}),
+        in_ci({"budget": "8x"}, {"budget": "8x"}),
+        in_ci({"budget": "80s"}, {"budget": "80s"}),
     ],
 )
 def test_an_added_value_gets_its_share_and_the_others_do_not_run_again(sweeps, first, then):
@@ -223,7 +224,7 @@ def test_a_value_can_be_added_while_the_sweep_runs(sweeps):
     assert count(sweeps.run(objective, **settings(n_trials=9))) == dict.fromkeys(OPTIMA, 3)
 
 
-@pytest.mark.parametrize("limit", [{"n_trials": 8}, {"budget": "8x"}])
+@pytest.mark.parametrize("limit", [in_ci({"n_trials": 8}), {"budget": "8x"}])
 def test_kills_change_no_share(sweeps, limit):
     attempts = iter(range(1000))
 
@@ -243,7 +244,7 @@ def test_kills_change_no_share(sweeps, limit):
     assert values["muon"]["gain"]["mean"] > 5 and sweeps.study.state == "finished"
 
 
-@pytest.mark.parametrize("limit", [{"n_trials": 24}, {"budget": "15x"}])
+@pytest.mark.parametrize("limit", [{"n_trials": 24}, in_ci({"budget": "15x"})])
 def test_a_value_whose_trials_all_fail_is_reported_and_the_others_compared(sweeps, limit, capsys):
     def objective(trial):
         if trial.params["opt"] == "adam":
@@ -264,7 +265,7 @@ def test_the_sweep_gives_up_when_every_value_fails(sweeps):
     assert len(sweeps.study.trials) == 10
 
 
-@pytest.mark.parametrize("values", [("muon", "adam"), ("adam", "muon")])
+@pytest.mark.parametrize("values", [("muon", "adam"), in_ci(("adam", "muon"))])
 def test_a_value_whose_optimum_is_out_of_range_is_never_called_worse(sweeps, values, capsys):
     asked = settings(*values, n_trials=30, confirm=True, space={"x": {"low": 1.5, "high": 2.0}})
     sweeps.run(at_once, **asked)
@@ -345,7 +346,7 @@ def test_the_finalist_is_the_best_setting_and_not_the_luckiest_run(sweeps):
     assert all(abs(each["params"]["x"] - 1.3) < 0.03 for each in compared(sweeps).values())
 
 
-@pytest.mark.parametrize("steep_side", [1, -1])
+@pytest.mark.parametrize("steep_side", [1, in_ci(-1)])
 def test_without_noise_the_finalist_of_a_lopsided_loss_is_its_best_run(sweeps, steep_side):
     def objective(trial):
         miss = steep_side * (trial.params["x"] - 1.5)

@@ -11,6 +11,7 @@ from sweeper.scheduler import policy as p
 from sweeper.scheduler.specs import TrialSpec
 from sweeper.study.manifest import read_manifest
 from tests.scheduler.in_memory import Killed
+from tests.scheduler.world import in_ci
 
 X = {"x": {"low": 0.0, "high": 1.0}}
 
@@ -58,7 +59,7 @@ def test_a_new_policy_needs_no_change_elsewhere_and_survives_a_kill(sweeps):
     assert [trial.values for trial in trials[:5]] == [(1.0,), (0.75,), (0.5,), (0.25,), (0.0,)]
 
 
-@pytest.mark.parametrize("max_step", [4, None])
+@pytest.mark.parametrize("max_step", [4, in_ci(None)])
 def test_draws_that_are_skipped_for_memory_do_not_end_a_budget_early(sweeps, max_step):
     def objective(trial):
         if trial.params["width"] > 2:

@@ -1,3 +1,4 @@
+import itertools
 import math
 import signal
 
@@ -204,6 +205,7 @@ def test_an_objective_that_stays_broken_ends_the_sweep_after_some_minutes():
     assert (len(world.notices), world.stored.spent) == (1, 1)
 
 
+@pytest.mark.ci
 @settings(max_examples=100)
 @given(
     script=st.lists(STEPS, max_size=60),
@@ -211,9 +213,9 @@ def test_an_objective_that_stays_broken_ends_the_sweep_after_some_minutes():
     total=st.integers(2, 5),
     saves=st.booleans(),
     most_frozen=st.sampled_from([1000, 1, 0]),
-    random=st.randoms(use_true_random=False),
+    values=st.lists(st.floats(0, 1), min_size=1, max_size=20).map(itertools.cycle),
 )
-def test_a_budget_ends_with_nothing_frozen(script, slots, total, saves, most_frozen, random):
+def test_a_budget_ends_with_nothing_frozen(script, slots, total, saves, most_frozen, values):
     world = new_world(None, slots, budget=(total, "trainings", 8))
     world.most_frozen = most_frozen
     for step in script:
@@ -225,7 +227,7 @@ def test_a_budget_ends_with_nothing_frozen(script, slots, total, saves, most_fro
             number, result = assignment.number, wire.Result(values=(1.0,))
             for step in range(reached.get(number, 0) * (saves or token in thawed) + 1, 9):
                 reached[number] = step
-                world.ask(token, wire.Report(step=step, value=random.random()))
+                world.ask(token, wire.Report(step=step, value=next(values)))
                 if (stops := world.should_prune(token)) is None:
                     thawed.add(token)
                     return

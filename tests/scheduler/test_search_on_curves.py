@@ -8,6 +8,7 @@ import statistics
 import pytest
 
 from sweeper_workers.protocol import messages as wire
+from tests.scheduler.world import in_ci
 
 X = {"x": {"low": 0.0, "high": 1.0}}
 
@@ -20,7 +21,7 @@ def best_of(trials):
     return min((trial for trial in trials if trial.values), key=lambda trial: trial.values)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, in_ci(1), in_ci(2)])
 def test_curves_that_start_fast_and_end_badly_do_not_win(sweeps, seed):
     def objective(trial):
         x, shares = trial.params["x"], [step / 12 for step in range(1, 13)]
@@ -31,6 +32,7 @@ def test_curves_that_start_fast_and_end_badly_do_not_win(sweeps, seed):
     assert best_of(trials).params["x"] < 0.1  # The best of ten random trainings has 0.09.
 
 
+@pytest.mark.ci
 def test_trials_run_longer_where_their_first_values_say_nothing(sweeps):
     def steps_per_trial(name, silent):
         def objective(trial):
@@ -45,7 +47,7 @@ def test_trials_run_longer_where_their_first_values_say_nothing(sweeps):
     assert steps_per_trial("late", 5) > 1.5 * steps_per_trial("early", 0)
 
 
-@pytest.mark.parametrize("told", ["epochs", None])
+@pytest.mark.parametrize("told", ["epochs", in_ci(None)])
 def test_each_trial_is_charged_its_own_steps_in_trainings_of_the_defaults(sweeps, told):
     def objective(trial):
         epochs, x = trial.params["epochs"], trial.params["x"]
@@ -146,7 +148,14 @@ def test_a_download_leaves_time_for_both_the_search_and_the_confirmation(sweeps)
 
 @pytest.mark.parametrize(
     ("number", "reports", "max_step"),
-    [(0, 1, 8), (1, 0, 8), (0, 3, None), (1, 0, None), (1, 3, None), (5, 0, None)],
+    [
+        (0, 1, 8),
+        in_ci(1, 0, 8),
+        in_ci(0, 3, None),
+        in_ci(1, 0, None),
+        in_ci(1, 3, None),
+        (5, 0, None),
+    ],
 )
 def test_a_trial_that_hangs_in_silence_is_stopped_in_time_for_a_winner(
     sweeps, number, reports, max_step
@@ -209,7 +218,9 @@ def test_a_slow_trial_that_reports_only_at_its_end_is_stopped_only_when_the_time
     assert seconds <= 105
 
 
-@pytest.mark.parametrize(("total", "jobs", "fewest"), [(300, 1, 9), (100, 1, 4), (100, 4, 9)])
+@pytest.mark.parametrize(
+    ("total", "jobs", "fewest"), [in_ci(200, 1, 9), (100, 1, 4), in_ci(60, 4, 9)]
+)
 def test_a_budget_of_time_covers_the_confirmation(sweeps, total, jobs, fewest):
     _, seconds = timed(sweeps, tidy, budget=f"{total}s", confirm=True, n_jobs=jobs)
     assert 0.6 * total < seconds <= total + 1

@@ -8,6 +8,8 @@ import itertools
 from collections import Counter, defaultdict, deque
 from types import SimpleNamespace
 
+import pytest
+
 from sweeper.access.snapshot import count_spent
 from sweeper.config.loading import settings_from
 from sweeper.launchers.base import Crowded
@@ -28,6 +30,11 @@ from sweeper.study.record import Outcome
 from sweeper.views.events import Notice
 from sweeper_workers.protocol import messages as wire
 from sweeper_workers.protocol.orders import Ended, Freeze, NotFrozen, NowFrozen, Stop, Thaw
+
+
+def in_ci(*case):
+    """A further case of a parametrized test, which the everyday run leaves out."""
+    return pytest.param(*case, marks=pytest.mark.ci)
 
 
 @functools.cache

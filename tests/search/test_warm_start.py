@@ -12,15 +12,14 @@ from sweeper.search.warm_start import first_to_try, read_warm_start
 RATE = {"rate": Floats(0, 1)}
 
 
-def test_an_earlier_study_gives_its_best_and_says_what_is_wrong_with_it(project):
-    source = """
-        def objective(trial):
-            rate = trial.suggest_float("rate", 0, 1)
-            return float("nan") if trial.number == 0 else rate
-        """
-    trials = project.run(source, n_trials=10, seed=0)
-    rates = sorted(trial["params"]["rate"] for trial in trials[1:])
-    folder, config = project.path / "sweeps/demo", project.path / "demo.yaml"
+def test_an_earlier_study_gives_its_best_and_says_what_is_wrong_with_it(sweeps):
+    def objective(trial):
+        rate = trial.suggest_float("rate", 0, 1)
+        return float("nan") if trial.number == 0 else rate
+
+    rates = sorted(trial.params["rate"] for trial in sweeps.run(objective, n_trials=10)[1:])
+    folder, config = sweeps.folder, Path("demo.yaml")
+    config.write_text("objective: train.py:objective\n")
 
     for path, space in [(folder, RATE), (config, {})]:
         warm = read_warm_start([path], True, space)
