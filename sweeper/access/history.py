@@ -78,11 +78,11 @@ class History:
     ) -> None:
         """A study that the user passed as `study=` has its own directions."""
         anew = f"start anew with {origin.flag('fresh')} or another `name`"
-        drawn = (trial.distributions for trial in self.trials)
         holds_choices = self.now.storage.kind in changes.HOLD_NEW_CHOICES
-        found = list(changes.changed_dimensions(drawn, settings.space, holds_choices))
-        if self.study and not is_users_study:
-            found += changes.changed_directions(directions_of(self.study), settings.direction)
+        found = list(changes.changed_dimensions(self.trials, settings.space, holds_choices))
+        old, new = self.study and directions_of(self.study), settings.direction
+        if old and not is_users_study and old != tuple(new):
+            found.append(f"direction: was {', '.join(old)}, is now {', '.join(new)}")
         self._refuse("the stored study cannot hold these changes", found, f"Undo them, or {anew}.")
 
         completed = any(trial.state is TrialState.COMPLETE for trial in self._own)

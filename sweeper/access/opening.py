@@ -23,7 +23,7 @@ from sweeper.config.settings import Settings
 from sweeper.errors import ConfigError, FolderLost, StorageError
 from sweeper.storage import amending
 from sweeper.storage.internals import storage_of
-from sweeper.storage.storages import location_of, open_storage, users_storage
+from sweeper.storage.storages import location_of, open_storage
 from sweeper.study import study_dirs
 from sweeper.study.layout import StudyFolder, shown
 from sweeper.study.manifest import (
@@ -55,7 +55,6 @@ class OpenStudy:
     _held: ExitStack = field(default_factory=ExitStack)
 
     def store_manifest(self, manifest: Manifest) -> None:
-        self.folder.check_not_lost()
         manifest.write(self.folder)
         self.manifest = manifest
 
@@ -83,58 +82,45 @@ def open_study(
 
     `folder` overrides the settings, and `cwd` is where the trials of a new study are to run.
     """
-    warnings: list[str] = []
-    given = storage_of(study) if study else settings.storage
-    in_memory = given is not None and location_of(given).kind == "memory"
-    if in_memory:
-        warnings.append(
-            "the study's storage is in memory, so it cannot be resumed or read from outside;"
-            " give it a storage, or leave the study to Sweeper"
-        )
-    sampler = study.sampler if study else settings.sampler
-    if settings.seed is not None and isinstance(sampler, BaseSampler) and lacks_seed(sampler):
-        warnings.append(
-            f"`seed` seeds the trials but not your {type(sampler).__name__}, so its draws will not"
-            " repeat; give the sampler a seed of its own"
-        )
+    location = location_of(storage_of(study) if study else settings.storage)
+    in_memory = location.kind == "memory"
+    warnings = list(_warnings_about(settings, study, in_memory))
     with disk_errors(), ExitStack() as held:
         # Read now, since `fresh` moves the record of it away.
         recorded = read_manifest(folder) if folder else None
         cwd = recorded.working_directory(folder) if recorded and folder else cwd or Path.cwd()
+        is_resumed, unnamed = folder is not None, None
         if folder or settings.name or settings.dir:
             named = folder or study_dirs.named_folder(settings.name, settings.dir, cwd)
-            place = study_dirs.take_named(named, fresh=fresh, warnings=warnings)
+            lock = study_dirs.take_named(named, fresh=fresh, warnings=warnings)
         else:
-            place = study_dirs.take_unnamed(settings, origin, fresh=fresh, resumable=not in_memory)
-        is_open = False
-        held.callback(lambda: None if is_open else study_dirs.abandon(place.folder))
-        held.callback(place.lock.release)
+            lock, unnamed = study_dirs.take_unnamed(
+                settings, origin, fresh=fresh, resumable=not in_memory
+            )
+        folder, is_open = lock.folder, False
+        held.callback(lambda: None if is_open else study_dirs.abandon(lock.folder))
+        held.callback(lock.release)
 
-        last = read_manifest(place.folder)
+        last = read_manifest(folder)
         if last and not last.empty:
-            cwd = last.working_directory(place.folder)
-        stored = (
-            users_storage(study) if study else open_storage(settings.storage, place.folder, cwd)
-        )
-        held.callback(stored.release)
+            cwd = last.working_directory(folder)
+        storage = storage_of(study) if study else open_storage(settings.storage, folder, cwd, held)
 
-        manifest = _next_manifest(last, place.folder, settings, origin, cwd, stored.location)
-        manifest = manifest.but(unnamed=place.unnamed)
+        manifest = _next_manifest(last, folder, settings, origin, cwd, location)
+        manifest = manifest.but(unnamed=unnamed)
         notes: list[str] = []
         if last:
             manifest, settings, notes = take_up_commands(
-                last, manifest, settings, cwd, is_resumed=folder is not None
+                last, manifest, settings, cwd, is_resumed=is_resumed
             )
         if study:
             manifest = manifest.but(study_name=study.study_name)
-        history = History(
-            place.folder, last, manifest, study or find_study(stored.storage, manifest)
-        )
+        history = History(folder, last, manifest, study or find_study(storage, manifest))
         history.refuse_if_lost(origin)
         if not study and not history.has_trials:
-            anew = not last and (fresh or place.unnamed is not None)
-            manifest = _create_or_join(stored.storage, settings, history, anew=anew)
-            history = History(place.folder, last, manifest, find_study(stored.storage, manifest))
+            anew = not last and (fresh or unnamed is not None)
+            manifest = _create_or_join(storage, settings, history, anew=anew)
+            history = History(folder, last, manifest, find_study(storage, manifest))
         if last and history.study and history.has_trials and not study:
             settings = _settle_direction(history.study, settings, last, warnings)
             manifest = manifest.but(settings=stored_settings(settings, cwd))
@@ -145,14 +131,14 @@ def open_study(
 
         manifest = manifest.but(run=last.run + 1 if last and history.has_trials else 0)
         if not study:
-            study = _build(stored.storage, settings, manifest)
+            study = _build(storage, settings, manifest)
         elif history.trials and not in_memory:
             study.sampler.reseed_rng()
         manifest = forget_done(manifest, study.get_trials(deepcopy=False))
-        manifest.write(place.folder)
+        manifest.write(folder)
         is_open = True
         return OpenStudy(
-            folder=place.folder,
+            folder=folder,
             manifest=manifest,
             cwd=cwd,
             study=study,
@@ -161,6 +147,22 @@ def open_study(
             earlier_parameters=set(last.settings.get("space", ()) if last else ()),
             notes=notes,
             _held=held.pop_all(),
+        )
+
+
+def _warnings_about(
+    settings: Settings, study: optuna.Study | None, in_memory: bool
+) -> Iterator[str]:
+    if in_memory:
+        yield (
+            "the study's storage is in memory, so it cannot be resumed or read from outside;"
+            " give it a storage, or leave the study to Sweeper"
+        )
+    sampler = study.sampler if study else settings.sampler
+    if settings.seed is not None and isinstance(sampler, BaseSampler) and lacks_seed(sampler):
+        yield (
+            f"`seed` seeds the trials but not your {type(sampler).__name__}, so its draws will not"
+            " repeat; give the sampler a seed of its own"
         )
 
 
@@ -192,7 +194,7 @@ def _settle_direction(
 def scratch_study(settings: Settings, origin: Origin, folder: StudyFolder, cwd: Path) -> OpenStudy:
     """A study in memory for `sweep try`, which locks and stores nothing."""
     name = settings.name or folder.path.name
-    with quietly():
+    with _quietly():
         study = optuna.create_study(
             study_name=name,
             directions=settings.direction,
@@ -249,7 +251,7 @@ def _create_or_join(
             storage.delete_study(storage.get_study_id_from_name(now.study_name))
     directions = [StudyDirection[direction.upper()] for direction in settings.direction]
     for name in study_dirs.numbered(now.study_name) if anew else [now.study_name]:
-        with suppress(DuplicatedStudyError), quietly():
+        with suppress(DuplicatedStudyError), _quietly():
             storage.create_new_study(directions, name)
             return now.but(study_name=name, joined=False)
     return now.but(joined=shared and not made_here)
@@ -268,7 +270,7 @@ def _build(storage: BaseStorage, settings: Settings, manifest: Manifest) -> optu
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def _quietly() -> Iterator[None]:
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(max(verbosity, optuna.logging.WARNING))
     try:

@@ -32,10 +32,11 @@ from sweeper.storage import internals
 from sweeper.storage.journal import Journal
 from sweeper.study import restore_secrets
 from sweeper.study.layout import StudyFolder, shown
+from sweeper.study.locks import owner_of
 from sweeper.study.manifest import Manifest, Origin, read_manifest, stored_settings
 from sweeper.study.metrics import REPORTED, read_measurements
 from sweeper.study.record import Outcome
-from sweeper.study.study_dirs import folder_at, named_folder, owner_of
+from sweeper.study.study_dirs import folder_at, named_folder
 
 if TYPE_CHECKING:
     import pandas

@@ -23,16 +23,10 @@ from sweeper.access.reading import is_running, read_study
 from sweeper.config.settings import Trait, keys_that
 from sweeper.errors import ConfigError, StorageError, SweeperError
 from sweeper.study.layout import StudyFolder, shown, write_atomically
+from sweeper.study.locks import FolderLock, InUse, owner_of, suspension_of
 from sweeper.study.manifest import Manifest, read_manifest
 from sweeper.study.steering import Checked, SteeringCommand, check_command, forget_done
-from sweeper.study.study_dirs import (
-    FolderLock,
-    InUse,
-    how_to_go_on,
-    is_found_again,
-    owner_of,
-    suspension_of,
-)
+from sweeper.study.study_dirs import how_to_go_on, is_found_again
 from sweeper.views.overview import forget_listing
 
 PATIENCE = 60.0

@@ -44,10 +44,10 @@ from sweeper.scheduler.policies.confirmation import CONFIRMATION, ConfirmationRu
 from sweeper.scheduler.policies.defaults import defaults_are_due
 from sweeper.scheduler.specs import SEARCH
 from sweeper.study.layout import StudyFolder, shown
+from sweeper.study.locks import FolderLock
 from sweeper.study.manifest import read_manifest, stored_settings
 from sweeper.study.record import CONFIRMS
 from sweeper.study.steering import take_up_commands
-from sweeper.study.study_dirs import FolderLock
 from sweeper.views import events
 from sweeper.views.exports import ExportsView, export_answer
 from sweeper.views.overview import remember_listing

@@ -1,7 +1,7 @@
 """Changes what Optuna takes to be final: an ended trial, a report, or a study's direction.
 
 It is possible in a study folder's journal, in a database and in memory. Any other storage is left
-as it is, and False is returned.
+as it is.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ from optuna.storages.journal._storage import JournalOperation
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
-from sweeper.storage.internals import database_behind
+from sweeper.storage.internals import database_behind, delete_report_rows, sql_session
 from sweeper.storage.journal import FolderStorage
 
 
 def reopen_trials(study: optuna.Study, trial_ids: Sequence[int]) -> bool:
-    """Make ended trials running again, with no values."""
+    """Make ended trials running again, with no values. Returns False if that is not possible."""
     storage = study._storage
     if isinstance(storage, FolderStorage):
 
@@ -39,11 +39,8 @@ def reopen_trials(study: optuna.Study, trial_ids: Sequence[int]) -> bool:
         for trial in storage.get_all_trials(study._study_id, deepcopy=False):
             storage._update_cache(trial._trial_id, study._study_id)
     elif database := database_behind(storage):
-        from optuna.storages._rdb import models
-        from optuna.storages._rdb.storage import _create_scoped_session
-
-        trials, values = models.TrialModel, models.TrialValueModel
-        with _create_scoped_session(database.scoped_session) as session:
+        with sql_session(database) as (session, models):
+            trials, values = models.TrialModel, models.TrialValueModel
             session.query(values).filter(values.trial_id.in_(trial_ids)).delete()
             for row in session.query(trials).filter(trials.trial_id.in_(trial_ids)):
                 row.state, row.datetime_complete = TrialState.RUNNING, None
@@ -71,17 +68,11 @@ def drop_reports(study: optuna.Study, trial_id: int, steps: Collection[int]) -> 
         trial.intermediate_values = {step: value for step, value in reports if step not in steps}
         storage._set_trial(trial_id, trial)
     elif database := database_behind(storage):
-        from optuna.storages._rdb import models
-        from optuna.storages._rdb.storage import _create_scoped_session
-
-        model = models.TrialIntermediateValueModel
-        with _create_scoped_session(database.scoped_session) as session:
-            for row in session.query(model).filter(model.trial_id == trial_id).all():
-                if row.step in steps:
-                    session.delete(row)
+        with sql_session(database) as (session, models):
+            delete_report_rows(session, models.TrialIntermediateValueModel, trial_id, steps)
 
 
-def set_directions(study: optuna.Study, names: Sequence[str]) -> bool:
+def set_directions(study: optuna.Study, names: Sequence[str]) -> None:
     storage, directions = study._storage, [StudyDirection[name.upper()] for name in names]
     if isinstance(storage, FolderStorage):
 
@@ -91,17 +82,13 @@ def set_directions(study: optuna.Study, names: Sequence[str]) -> bool:
 
         storage.edit_entries(turn)
     elif database := database_behind(storage):
-        from optuna.storages._rdb import models
-        from optuna.storages._rdb.storage import _create_scoped_session
-
-        with _create_scoped_session(database.scoped_session) as session:
+        with sql_session(database) as (session, models):
             for row in models.StudyDirectionModel.where_study_id(study._study_id, session):
                 row.direction = directions[row.objective]
         _forget_cache(study)
     else:
-        return False
+        return
     study._directions = directions
-    return True
 
 
 def _forget_cache(study: optuna.Study) -> None:

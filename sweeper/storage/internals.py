@@ -6,18 +6,14 @@ import contextlib
 import copy
 import functools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution
 from optuna.exceptions import UpdateFinishedTrialError
-from optuna.pruners import BasePruner, HyperbandPruner, PatientPruner
 from optuna.samplers import BaseSampler, GridSampler
-from optuna.storages import BaseStorage, InMemoryStorage
-from optuna.storages._in_memory import _StudyInfo
-from optuna.storages.journal import JournalFileBackend
+from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.study.record import RECORD_KEY, Record, spelled
@@ -39,12 +35,13 @@ def database_behind(storage: BaseStorage) -> optuna.storages.RDBStorage | None:
     return backend if isinstance(backend, optuna.storages.RDBStorage) else None
 
 
-def address_of(storage: BaseStorage) -> str | Path | None:
-    """The URL of a database, or the path of a journal file. None for any other storage."""
-    if database := database_behind(storage):
-        return database.url
-    backend = getattr(storage, "_backend", storage)
-    return Path(backend._file_path).absolute() if isinstance(backend, JournalFileBackend) else None
+@contextlib.contextmanager
+def sql_session(database: optuna.storages.RDBStorage) -> Iterator[tuple[Any, Any]]:
+    """One transaction, and the module with Optuna's tables. Both are slow to import."""
+    from optuna.storages._rdb import models, storage
+
+    with storage._create_scoped_session(database.scoped_session) as session:
+        yield session, models
 
 
 def id_of(trial: optuna.Trial | FrozenTrial) -> int:
@@ -116,7 +113,8 @@ def take_up(study: optuna.Study, trial_id: int) -> optuna.Trial:
     study._thread_local.cached_all_trials = None
     trial = optuna.Trial(study, trial_id)
     # Optuna changes the cached trial in place, and some storages hand out their own object.
-    trial._cached_frozen_trial = copy.deepcopy(trial._cached_frozen_trial)
+    own = trial._cached_frozen_trial = copy.copy(trial._cached_frozen_trial)
+    vars(own).update({key: dict(part) for key, part in vars(own).items() if isinstance(part, dict)})
     return trial
 
 
@@ -133,25 +131,6 @@ def suggest(trial: optuna.Trial, name: str, distribution: BaseDistribution) -> A
 
 def should_prune(study: optuna.Study, trial: optuna.Trial) -> bool:
     return bool(study.pruner.prune(study, trial._get_latest_trial()))
-
-
-def parts_of_patient(pruner: PatientPruner) -> tuple[int, BasePruner | None]:
-    return pruner._patience, pruner._wrapped_pruner
-
-
-def set_up_brackets(pruner: BasePruner, study: optuna.Study) -> None:
-    """Let Hyperband make its brackets in one step, because draws read them on another thread."""
-    if isinstance(pruner, HyperbandPruner) and not pruner._pruners:
-        ready = copy.deepcopy(pruner)
-        ready._try_initialization(study)
-        vars(pruner).update(vars(ready))
-
-
-def on_storage(study: optuna.Study, storage: InMemoryStorage) -> optuna.Study:
-    """A study with the same name, sampler and pruner, which reads its trials from `storage`."""
-    storage._studies[0] = _StudyInfo(study.study_name, study.directions)
-    storage._study_name_to_id[study.study_name] = 0
-    return optuna.Study(study.study_name, storage, study.sampler, study.pruner)
 
 
 def add_reports_and_attrs(trial: optuna.Trial, news: Mapping[int | str, Any]) -> None:
@@ -171,25 +150,25 @@ def store_reports(storage: BaseStorage, trial_id: int, reports: Mapping[int, flo
         for step, value in reports.items():
             storage.set_trial_intermediate_value(trial_id, step, value)
         return
-    from optuna.storages._rdb import models
-    from optuna.storages._rdb.storage import _create_scoped_session
-
-    model = models.TrialIntermediateValueModel
-    rows = []
-    for step, value in reports.items():
-        stored, kind = model.intermediate_value_to_stored_repr(value)
-        row = {"intermediate_value": stored, "intermediate_value_type": kind}
-        rows.append({"trial_id": trial_id, "step": step, **row})
-    with _create_scoped_session(database.scoped_session) as session:
+    with sql_session(database) as (session, models):
         state = models.TrialModel.find_or_raise_by_id(trial_id, session).state
         database.check_trial_is_updatable(trial_id, state)
+        model, rows = models.TrialIntermediateValueModel, []
+        for step, value in reports.items():
+            stored, kind = model.intermediate_value_to_stored_repr(value)
+            row = {"intermediate_value": stored, "intermediate_value_type": kind}
+            rows.append({"trial_id": trial_id, "step": step, **row})
         # An earlier attempt may have stored these steps, or an earlier try whose answer was lost.
-        span = model.step.between(min(reports), max(reports))
-        for row in session.query(model).filter(model.trial_id == trial_id, span).all():
-            if row.step in reports:
-                session.delete(row)
-        session.flush()
+        delete_report_rows(session, model, trial_id, reports)
         session.bulk_insert_mappings(model, rows)
+
+
+def delete_report_rows(session: Any, model: Any, trial_id: int, steps: Collection[int]) -> None:
+    span = model.step.between(min(steps), max(steps))
+    for row in session.query(model).filter(model.trial_id == trial_id, span).all():
+        if row.step in steps:
+            session.delete(row)
+    session.flush()
 
 
 def update_record(trial: optuna.Trial, record: Record) -> None:
@@ -220,12 +199,6 @@ def was_stopped(study: optuna.Study) -> bool:
     return study._stop_flag
 
 
-def with_constraints_of(model: FrozenTrial, trial: FrozenTrial) -> dict[str, Any]:
-    """The trial's system attributes, with the model's constraints in place of its own."""
-    kept = {k: v for k, v in trial.system_attrs.items() if not k.startswith("constraints")}
-    return kept | {k: v for k, v in model.system_attrs.items() if k.startswith("constraints")}
-
-
 def grid_of(sampler: BaseSampler) -> list[dict[str, Any]] | None:
     """A `GridSampler`'s points in its order, with each value as a study stores it."""
     if not isinstance(sampler, GridSampler):
@@ -236,9 +209,3 @@ def grid_of(sampler: BaseSampler) -> list[dict[str, Any]] | None:
         {name: axis[id(value)] for name, axis, value in zip(names, stored, point, strict=True)}
         for point in sampler._all_grids
     ]
-
-
-def with_sampler(study: optuna.Study, sampler: BaseSampler) -> optuna.Study:
-    other = copy.copy(study)
-    other.sampler = sampler
-    return other

@@ -18,6 +18,7 @@ from typing import Any
 import optuna
 from optuna import pruners
 from optuna.storages import InMemoryStorage
+from optuna.storages._in_memory import _StudyInfo
 from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.config.algorithms import WandbHyperband
@@ -37,8 +38,8 @@ _READ_ONLY_THE_END = (
 def reports_needed(pruner: pruners.BasePruner | None) -> int | None:
     """How many of a trial's last reports the pruner reads. None if that is not known."""
     if type(pruner) is pruners.PatientPruner:
-        patience, wrapped = internals.parts_of_patient(pruner)
-        return reports_needed(wrapped) and max(patience + 2, reports_needed(wrapped) or 0)
+        wrapped = reports_needed(pruner._wrapped_pruner)
+        return wrapped and max(pruner._patience + 2, wrapped)
     return 2 if pruner is None or type(pruner) in (*_READ_ONLY_THE_END, WandbHyperband) else None
 
 
@@ -87,7 +88,9 @@ class PruningMirror(InMemoryStorage):
         self._unsaved: deque[tuple[int, int | str, Any]] = deque()
         """A trial's number, then a step and its report or a system attribute and its value."""
         self._real = study
-        self._study = internals.on_storage(study, self)
+        self._studies[0] = _StudyInfo(study.study_name, study.directions)
+        self._study_name_to_id[study.study_name] = 0
+        self._study = optuna.Study(study.study_name, self, study.sampler, study.pruner)
 
     @property
     def can_judge(self) -> bool:
@@ -134,7 +137,11 @@ class PruningMirror(InMemoryStorage):
         pruner, self._choice = self._study.pruner, self._choice_of(curve.trial)
         if isinstance(pruner, WandbHyperband):
             return pruner.judge(self._study, curve.trial, curve.steps, curve.short.values())
-        internals.set_up_brackets(pruner, self._study)
+        if isinstance(pruner, pruners.HyperbandPruner) and not pruner._pruners:
+            # The brackets must appear in one step, because draws read them on another thread.
+            ready = copy.deepcopy(pruner)
+            ready._try_initialization(self._study)
+            vars(pruner).update(vars(ready))
         trial = copy.copy(curve.trial)
         trial.intermediate_values = curve.short
         return bool(pruner.prune(self._study, trial))

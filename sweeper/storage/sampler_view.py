@@ -23,10 +23,7 @@ from typing import Any, cast
 
 import optuna
 from optuna import samplers
-from optuna.distributions import (
-    BaseDistribution,
-    CategoricalDistribution,
-)
+from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.samplers import BaseSampler
 from optuna.search_space import IntersectionSearchSpace, _GroupDecomposedSearchSpace
 from optuna.study import StudyDirection
@@ -78,6 +75,15 @@ class ViewedStudy(optuna.Study):
 
     def stop(self) -> None:
         self._real._stop_flag = True
+
+    def forget_trials(self) -> None:
+        """Optuna reads the trials once for each trial that it draws for, and keeps that list."""
+        self._thread_local.cached_all_trials = None
+
+    def with_sampler(self, sampler: BaseSampler) -> ViewedStudy:
+        other = copy.copy(self)
+        other.sampler = sampler
+        return other
 
 
 class TrialsView:
@@ -255,6 +261,7 @@ def _blamed_as_worst(
         return trials
     columns = zip(*(trial.values for trial in complete), strict=True)
     worst = [_beyond(column, way) for column, way in zip(columns, directions, strict=True)]
+    constraints = {k: v for k, v in complete[0].system_attrs.items() if k.startswith("constraints")}
 
     def as_worst(trial: FrozenTrial) -> FrozenTrial:
         # A trial that lacks a parameter would shrink the space that the sampler models.
@@ -262,7 +269,8 @@ def _blamed_as_worst(
             return trial
         trial = copy.copy(trial)
         trial.state, trial.values = TrialState.COMPLETE, worst
-        trial.system_attrs = internals.with_constraints_of(complete[0], trial)
+        others = {k: v for k, v in trial.system_attrs.items() if not k.startswith("constraints")}
+        trial.system_attrs = others | constraints
         return trial
 
     return [as_worst(trial) if trial.state is TrialState.PRUNED else trial for trial in trials]

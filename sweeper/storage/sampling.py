@@ -65,7 +65,7 @@ class Sampling:
 
     def set_space(self, space: Mapping[str, Dimension]) -> None:
         """Draw from new bounds and choices from now on. Running trials keep what they drew."""
-        if refused := list(changes.changed_dimensions(self._drawn(), space, self._holds_choices)):
+        if refused := list(changes.changed_dimensions(self._trials(), space, self._holds_choices)):
             raise ConfigError(f"the stored study cannot hold this: {'; '.join(refused)}")
         removed = set(self._view.declared) - set(space)
         self._view.declared = space
@@ -73,13 +73,13 @@ class Sampling:
 
     def take_up(self, trial_id: int, sampler: BaseSampler | None = None) -> optuna.Trial:
         """What `ask` would have returned. `sampler` draws for it in place of the study's own."""
-        study = self._viewed if sampler is None else internals.with_sampler(self._viewed, sampler)
+        study = self._viewed if sampler is None else self._viewed.with_sampler(sampler)
         return internals.take_up(study, trial_id)
 
     def study_of_peers(self, trial: optuna.Trial) -> optuna.Study:
         """With `compare`, the study as the search for this trial's value sees it."""
         self._view.show_peers_of(internals.so_far(trial))
-        self._viewed._thread_local.cached_all_trials = None
+        self._viewed.forget_trials()
         return self._viewed
 
     @contextlib.contextmanager
@@ -116,7 +116,7 @@ class Sampling:
             self._note_completed(internals.so_far(trial))
         if isinstance(innermost_sampler(sampler), samplers.BruteForceSampler):
             # Its `after_trial` must not see a trial that does not fit its tree.
-            plain = internals.with_sampler(self._viewed, samplers.RandomSampler())
+            plain = self._viewed.with_sampler(samplers.RandomSampler())
             frozen = plain.tell(trial, record.values, state)
             shown = self._viewed.get_trials(deepcopy=False)[frozen.number]
             if shown.state.is_finished():
@@ -133,13 +133,13 @@ class Sampling:
     def _holds_choices(self) -> bool:
         return storages.can_change_choices(internals.storage_of(self._study))
 
-    def _drawn(self) -> Iterator[Mapping[str, BaseDistribution]]:
-        return (trial.distributions for trial in self._study.get_trials(deepcopy=False))
+    def _trials(self) -> list[FrozenTrial]:
+        return self._study.get_trials(deepcopy=False)
 
     def _refuse_change(self, name: str, distribution: BaseDistribution) -> None:
         """Optuna's own error names neither the parameter nor the way out."""
-        wanted = {name: distribution}
-        for change in changes.changed_distributions(self._drawn(), wanted, self._holds_choices):
+        trials = self._trials()
+        if change := changes.changed_distribution(trials, name, distribution, self._holds_choices):
             raise ValueError(
                 f"{change}; this study cannot hold that, so undo it, rename the parameter, or start"
                 " a fresh study"
@@ -161,7 +161,7 @@ class Sampling:
                 if drawn_from != distribution and (is_stuck or name not in self._varying):
                     del trial.relative_params[name]
         if self._view.compare:  # The last trials that Optuna read may be another value's.
-            self._viewed._thread_local.cached_all_trials = None
+            self._viewed.forget_trials()
         self._view.drawing = trial.number, {**so_far.distributions, name: distribution}
         try:
             return internals.suggest(trial, name, distribution)
@@ -171,7 +171,7 @@ class Sampling:
     def _read_history(self) -> bool:
         """Learn each parameter's latest range. Returns whether a declared one has had several."""
         latest, recent, mixed = self._view.space, dict[str, BaseDistribution](), set()
-        for trial in self._study.get_trials(deepcopy=False):
+        for trial in self._trials():
             latest.update(trial.distributions)
             if trial.state is TrialState.COMPLETE:
                 self._completed_source = _source_of(trial)
@@ -193,7 +193,7 @@ class Sampling:
         added = {name for trial in complete for name in always - _names_of(trial)}
         added -= self._change.added
         removed &= known.keys()
-        recent = self._study.get_trials(deepcopy=False)[self._change.since :]
+        recent = self._trials()[self._change.since :]
         changed |= any(map(self._view.misread_params, recent))
         for name, dimension in space.items():
             changed |= known.get(name, dimension.distribution) != dimension.distribution
@@ -254,14 +254,13 @@ class Sampling:
     def _store_change(self, *, starts_anew: bool) -> None:
         """With `starts_anew`, what samplers stored with the trials so far no longer applies."""
         if starts_anew:
-            trials = self._study.get_trials(deepcopy=False)
-            begun = (trial.number for trial in trials if trial.state is not TrialState.WAITING)
+            begun = (t.number for t in self._trials() if t.state is not TrialState.WAITING)
             self._change.since = max(begun, default=-1) + 1
         space = self._view.space
         self._change.distributions = {name: distribution_to_json(space[name]) for name in space}
         internals.set_system_attr(self._study, SPACE_KEY, self._change.model_dump(mode="json"))
         self._view.forget()
-        self._viewed._thread_local.cached_all_trials = None
+        self._viewed.forget_trials()
 
 
 def _source_of(trial: FrozenTrial) -> str | None:

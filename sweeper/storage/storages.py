@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
 from pathlib import Path
 
 import optuna
 from optuna.distributions import BaseDistribution
 from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
+from optuna.storages.journal import JournalFileBackend
 
 from sweeper.config.secrets import hide_password
-from sweeper.storage.internals import address_of, database_behind, storage_of
+from sweeper.storage.internals import database_behind, storage_of
 from sweeper.storage.journal import FolderStorage, Journal
 from sweeper.study.changes import HOLD_NEW_CHOICES
 from sweeper.study.layout import StudyFolder
@@ -19,44 +19,40 @@ from sweeper.study.manifest import Location
 from sweeper_workers.protocol.messages import MAX_STEP
 
 
-@dataclass(frozen=True)
-class OpenStorage:
-    storage: BaseStorage
-    location: Location
-    release: Callable[[], None] = lambda: None
-    """Gives back descriptors and connections. The storage stays usable."""
+def open_storage(
+    given: str | BaseStorage | None, folder: StudyFolder, cwd: Path, held: ExitStack
+) -> BaseStorage:
+    """Open a storage for the run that owns the folder. None means the folder's own journal.
 
-
-def open_storage(given: str | BaseStorage | None, folder: StudyFolder, cwd: Path) -> OpenStorage:
-    """Open a storage for the run that owns the folder. None means the folder's own journal."""
+    `held` gives back descriptors and connections when it closes. The storage stays usable.
+    """
     if given is None:
         journal = Journal(folder.journal)
         storage = journal.load()
+        held.callback(journal.release)
         journal.take_over()
-        return OpenStorage(storage, Location(kind="folder"), journal.release)
+        return storage
     if not isinstance(given, str | RDBStorage):
-        return OpenStorage(given, location_of(given))
+        return given
     # SQLAlchemy is slow to import.
     from sweeper.storage.database import Database, connect
 
     if isinstance(given, RDBStorage):
-        return OpenStorage(Database(given, given.url), location_of(given))
+        return Database(given, given.url)
     database = connect(given, cwd, create=True)
-    return OpenStorage(database, location_of(given), database.release)
+    held.callback(database.release)
+    return database
 
 
-def users_storage(study: optuna.Study) -> OpenStorage:
-    """The storage of a study that the user passed as `study=`, which stays theirs to close."""
-    storage = storage_of(study)
-    return OpenStorage(storage, location_of(storage))
-
-
-def location_of(storage: str | BaseStorage) -> Location:
-    address = storage if isinstance(storage, str) else address_of(storage)
-    if isinstance(address, str):
-        return Location(kind="database", address=hide_password(address))
-    if address:
-        return Location(kind="journal", address=str(address))
+def location_of(storage: str | BaseStorage | None) -> Location:
+    if storage is None:
+        return Location(kind="folder")
+    if isinstance(storage, str):
+        return Location(kind="database", address=hide_password(storage))
+    if database := database_behind(storage):
+        return location_of(database.url)
+    if isinstance(backend := getattr(storage, "_backend", None), JournalFileBackend):
+        return Location(kind="journal", address=str(Path(backend._file_path).absolute()))
     return Location(kind="memory" if isinstance(storage, InMemoryStorage) else "other")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from optuna.distributions import (
@@ -11,6 +11,7 @@ from optuna.distributions import (
     CategoricalDistribution,
     check_distribution_compatibility,
 )
+from optuna.trial import FrozenTrial
 
 from sweeper.config.plain import plain
 from sweeper.config.readers import Invalid
@@ -22,45 +23,35 @@ HOLD_NEW_CHOICES = ("folder", "database", "memory")
 """The kinds of storage in which a parameter's choices can change."""
 
 
-def changed_directions(old: Sequence[str], new: Sequence[str]) -> Iterator[str]:
-    if tuple(old) != tuple(new):
-        yield f"direction: was {', '.join(old)}, is now {', '.join(new)}"
-
-
 def changed_dimensions(
-    drawn: Iterable[Mapping[str, BaseDistribution]],
+    trials: Iterable[FrozenTrial],
     space: Mapping[str, Dimension],
     holds_choices: bool,
     spell: Callable[[str, Any], str] = lambda _, value: json.dumps(value),
 ) -> Iterator[str]:
-    wanted = {name: dimension.distribution for name, dimension in space.items()}
-    for name, first in _conflicts(drawn, wanted, holds_choices):
-        key = f"space.{name}"
-        yield f"{key}: was {spell(key, _spelled(first))}, is now {spell(key, plain(space[name]))}"
+    first = _first_drawn(trials)
+    for name, dimension in space.items():
+        if name in first and not can_follow(first[name], dimension.distribution, holds_choices):
+            key, old, new = f"space.{name}", _spelled(first[name]), plain(dimension)
+            yield f"{key}: was {spell(key, old)}, is now {spell(key, new)}"
 
 
-def changed_distributions(
-    drawn: Iterable[Mapping[str, BaseDistribution]],
-    wanted: Mapping[str, BaseDistribution],
-    holds_choices: bool,
-) -> Iterator[str]:
-    """Like `changed_dimensions`, for what an objective suggests."""
-    for name, first in _conflicts(drawn, wanted, holds_choices):
-        yield _change(name, _spelled(first), _spelled(wanted[name]))
+def changed_distribution(
+    trials: Iterable[FrozenTrial], name: str, new: BaseDistribution, holds_choices: bool
+) -> str | None:
+    """Like `changed_dimensions`, for a parameter that an objective suggests."""
+    old = _first_drawn(trials).get(name)
+    if old is None or can_follow(old, new, holds_choices):
+        return None
+    return _change(name, _spelled(old), _spelled(new))
 
 
-def _conflicts(
-    drawn: Iterable[Mapping[str, BaseDistribution]],
-    wanted: Mapping[str, BaseDistribution],
-    holds_choices: bool,
-) -> Iterator[tuple[str, BaseDistribution]]:
+def _first_drawn(trials: Iterable[FrozenTrial]) -> dict[str, BaseDistribution]:
     """Optuna holds each parameter to the kind and scale that it was first drawn with."""
     first: dict[str, BaseDistribution] = {}
-    for distributions in drawn:
-        first = {**distributions, **first}
-    for name in filter(first.__contains__, wanted):
-        if not can_follow(first[name], wanted[name], holds_choices):
-            yield name, first[name]
+    for trial in trials:
+        first = trial.distributions | first
+    return first
 
 
 def can_follow(old: BaseDistribution, new: BaseDistribution, holds_choices: bool) -> bool:

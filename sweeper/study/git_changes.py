@@ -8,6 +8,7 @@ import subprocess
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from sweeper.study.layout import StudyFolder
@@ -104,13 +105,7 @@ class Git:
 
 
 def _code_filter(root: Path) -> Callable[[str], bool]:
-    studies: dict[Path, bool] = {}
-
-    def is_study(folder: Path) -> bool:
-        if folder not in studies:
-            studies[folder] = StudyFolder(root / folder).manifest.exists()
-        return studies[folder]
-
+    is_study = cache(lambda folder: StudyFolder(root / folder).manifest.exists())
     return lambda name: (
         name.endswith(_CODE)
         and not _NOT_CODE.search(name)

@@ -14,32 +14,33 @@ owned_folders: dict[Path, os.stat_result] = {}
 """The study folders that this process has locked, each with the identity of its lock file."""
 
 
+def _entry(name: str) -> cached_property[Path]:
+    """An attribute that gives the path of this entry in its object's folder."""
+    return cached_property(lambda folder: folder.path / name)
+
+
 @dataclass(frozen=True)
 class TrialFolder:
     """The paths within `trials/NNNN`."""
 
     path: Path
 
-    @property
-    def files(self) -> Path:
-        return self.path / "files"
+    files = _entry("files")
+    checkpoints = _entry("checkpoints")
+    log = _entry("output.log")
+    metrics = _entry("metrics.jsonl")
+    launch = _entry(LAUNCH_FILE)
+    """The run and the environment of the latest attempt."""
 
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
 
-    @property
-    def log(self) -> Path:
-        return self.path / "output.log"
+@dataclass(frozen=True)
+class RunFolder:
+    """The paths within `runs/NAME`."""
 
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
+    path: Path
 
-    @property
-    def launch(self) -> Path:
-        """The run and the environment of the latest attempt."""
-        return self.path / LAUNCH_FILE
+    record = _entry("run.json")
+    patch = _entry("changes.patch")
 
 
 @dataclass(frozen=True)
@@ -49,64 +50,27 @@ class StudyFolder:
     path: Path
     """An absolute path."""
 
-    @property
-    def manifest(self) -> Path:
-        return self.path / "study.json"
+    manifest = _entry("study.json")
+    journal = _entry("journal.log")
+    trials = _entry("trials")
+    lock = _entry(".lock")
+    sweep_log = _entry("sweep.log")
+    """What detached runs printed."""
+    modules = _entry("modules.json")
+    """The user's own modules that trials import, by which an edit is noticed."""
+    runs = _entry("runs")
+    """For each run, its settings, its code and its libraries."""
 
-    @property
-    def journal(self) -> Path:
-        return self.path / "journal.log"
-
-    @property
-    def sweep_log(self) -> Path:
-        """What detached runs printed."""
-        return self.path / "sweep.log"
-
-    @property
-    def modules(self) -> Path:
-        """The user's own modules that trials import, by which an edit is noticed."""
-        return self.path / "modules.json"
-
-    @property
-    def runs(self) -> Path:
-        """For each run, its settings, its code and its libraries."""
-        return self.path / "runs"
-
-    @cached_property
-    def lock(self) -> Path:
-        return self.path / ".lock"
-
-    @property
-    def scratch(self) -> Path:
-        """What only the current run needs. Trials on other machines can reach it."""
-        return self.path / ".run"
-
-    @property
-    def owner(self) -> Path:
-        return self.scratch / "owner"
-
-    @property
-    def heartbeat(self) -> Path:
-        """The sweep touches this file for as long as it takes commands."""
-        return self.scratch / "heartbeat"
-
-    @property
-    def commands(self) -> Path:
-        """Where commands to the running sweep are left, and answered."""
-        return self.scratch / "commands"
-
-    @property
-    def queue(self) -> Path:
-        """A line for each of the run's jobs that waits in a cluster's queue."""
-        return self.scratch / "queue"
-
-    @property
-    def stop_request(self) -> Path:
-        return self.scratch / "stop"
-
-    @property
-    def trials(self) -> Path:
-        return self.path / "trials"
+    scratch = _entry(".run")
+    """What only the current run needs. Trials on other machines can reach it."""
+    owner = _entry(".run/owner")
+    stop_request = _entry(".run/stop")
+    heartbeat = _entry(".run/heartbeat")
+    """The sweep touches this file for as long as it takes commands."""
+    commands = _entry(".run/commands")
+    """Where commands to the running sweep are left, and answered."""
+    queue = _entry(".run/queue")
+    """A line for each of the run's jobs that waits in a cluster's queue."""
 
     @property
     def confirmation(self) -> StudyFolder:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from sweeper.frozen import Frozen
-from sweeper.study.layout import StudyFolder, TrialFolder
+from sweeper.study.layout import RunFolder, StudyFolder, TrialFolder
 from sweeper.study.manifest import StoredOrigin
 
 
@@ -48,20 +47,6 @@ class Launch(Frozen):
     env: dict[str, str] = {}
 
 
-class RunFolder(Frozen):
-    """The paths within runs/NAME."""
-
-    path: Path
-
-    @property
-    def record(self) -> Path:
-        return self.path / "run.json"
-
-    @property
-    def patch(self) -> Path:
-        return self.path / "changes.patch"
-
-
 def read_launch(trial: TrialFolder) -> Launch:
     """A blank one for a trial that never ran, or is from before format 3."""
     with suppress(OSError, ValueError):
@@ -72,7 +57,7 @@ def read_launch(trial: TrialFolder) -> Launch:
 def run_folder(study: StudyFolder, name: str) -> RunFolder:
     """A confirmation's runs are recorded with those of its search."""
     home = StudyFolder(study.path.parent) if study.is_confirmation else study
-    return RunFolder(path=home.runs / name)
+    return RunFolder(home.runs / name)
 
 
 def read_run(folder: RunFolder) -> RunRecord | None:

@@ -63,23 +63,24 @@ def check_command(
 ) -> Checked:
     """`trials` is None if they cannot be read from here. Raises `ConfigError`."""
     manifest = manifest.but(format=FORMAT)
+    trials = trials or ()
     if command.kind == "cancel":
         if isinstance(command.trial, str):
-            return _check_withdrawal(command.trial, manifest, trials or ())
+            return _check_withdrawal(command.trial, manifest, trials)
         return _check_cancel(command.trial, manifest, trials)
     if not (values := parse_assignments(command.assignments)):
         example = "--param lr=0.01" if command.kind == "add" else "n_jobs=4"
         raise ConfigError(f"nothing to {command.kind}; give at least one value, as in {example}")
     if command.kind == "add":
-        return _check_add(command.id, values, manifest, trials or (), cwd)
+        return _check_add(command.id, values, manifest, trials, cwd)
     checked = _check_set(values, manifest, cwd)
     _refuse_outdated(command.seen, manifest, checked.manifest)
     holds_choices = manifest.storage.kind in changes.HOLD_NEW_CHOICES
-    drawn, space = (t.distributions for t in trials or ()), checked.settings.get("space", {})
-    if refused := list(changes.changed_dimensions(drawn, space, holds_choices, in_words)):
+    space = checked.settings.get("space", {})
+    if refused := list(changes.changed_dimensions(trials, space, holds_choices, in_words)):
         raise ConfigError("\n  ".join(["the stored study cannot hold this:", *refused]))
     warnings = []
-    for name, params in waiting_trials(manifest, trials or ()).items() if space else ():
+    for name, params in waiting_trials(manifest, trials).items() if space else ():
         try:
             read_params(space, params)
         except Invalid:
@@ -129,12 +130,10 @@ def _check_withdrawal(name: str, manifest: Manifest, trials: Sequence[FrozenTria
     return Checked(manifest.but(steering=steering), (said,))
 
 
-def _check_cancel(
-    number: int | None, manifest: Manifest, trials: Sequence[FrozenTrial] | None
-) -> Checked:
+def _check_cancel(number: int | None, manifest: Manifest, trials: Sequence[FrozenTrial]) -> Checked:
     steering = manifest.steering
     if not (is_repeat := number in steering.cancelled):
-        if number is None or not trials or not 0 <= number < len(trials):
+        if number is None or not 0 <= number < len(trials):
             raise ConfigError(f"{manifest.name} has no trial {number}; `sweep status` lists them")
         trial, record = trials[number], record_of(trials[number])
         if trial.state.is_finished() or (record and record.outcome.has_ended):

@@ -23,11 +23,11 @@ from sweeper.coordinator.control import outlook
 from sweeper.errors import ConfigError
 from sweeper.formatting import printable
 from sweeper.study.layout import StudyFolder, shown
+from sweeper.study.locks import suspension_of
 from sweeper.study.manifest import Manifest, read_manifest
 from sweeper.study.metrics import read_measurements
 from sweeper.study.record import Outcome
 from sweeper.study.steering import waiting_trials
-from sweeper.study.study_dirs import suspension_of
 from sweeper.study.wording import as_typed, choices_of, form_fields, params_in_words
 from sweeper.views.comparison import comparison_data
 from sweeper.views.event_lines import rung_of

@@ -16,11 +16,11 @@ from sweeper.analysis.answer import Answer
 from sweeper.analysis.results import jsonable, result_json
 from sweeper.formatting import printable
 from sweeper.study.layout import StudyFolder, shown
+from sweeper.study.locks import suspension_of
 from sweeper.study.manifest import read_manifest
 from sweeper.study.metrics import read_measurements
 from sweeper.study.record import CONFIRMS, Outcome
 from sweeper.study.steering import waiting_trials
-from sweeper.study.study_dirs import suspension_of
 from sweeper.study.wording import params_in_words
 from sweeper.views.console import Screen, TerminalScreen, is_terminal, size_of, write_lines
 from sweeper.views.event_lines import rung_of, sweep_began, trial_ended, where_to_look

@@ -15,9 +15,9 @@ from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.config.expressions import derive, needed_by, read_expression
 from sweeper.config.readers import Invalid
 from sweeper.errors import ConfigError
-from sweeper.study.layout import StudyFolder, TrialFolder
+from sweeper.study.layout import RunFolder, StudyFolder, TrialFolder
 from sweeper.study.manifest import read_manifest
-from sweeper.study.run_record import Launch, RunFolder, RunRecord, read_launch, read_run, run_folder
+from sweeper.study.run_record import Launch, RunRecord, read_launch, read_run, run_folder
 from sweeper_workers.protocol.job import HYDRA_APPLICATION, Command, Reference, Wandb
 
 
