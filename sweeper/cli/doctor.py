@@ -75,7 +75,7 @@ def doctor(*, as_json: bool) -> None:
 
 def _describe_machine(gpus: Sequence[Gpu]) -> dict[str, Any]:
     driver, cards = nvml.read_driver(), nvml.read_cards() or ()
-    models = {device.uuid: card.model for card in cards for device in card.devices}
+    models = {device.id: card.model for card in cards for device in card.devices}
     has_shm = os.path.isdir("/dev/shm")
     return {
         "system": platform.platform(),

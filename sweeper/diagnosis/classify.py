@@ -17,12 +17,15 @@ from sweeper.diagnosis.printed_errors import (
     TRACEBACK_HEADER,
     USAGE_ERROR,
     ErrorChain,
+    find_errors,
+    lines_of,
+)
+from sweeper.diagnosis.stacks import (
+    SIGNALS,
     FatalSignal,
     Stack,
-    find_errors,
     find_fatal_signal,
     find_stacks,
-    lines_of,
     text_of,
 )
 from sweeper.diagnosis.verdicts import Verdict, at, quote
@@ -35,17 +38,6 @@ from sweeper_workers.system.signals import name_of
 _DEEPEST_WRAPPING = 5
 _PLACES_NAMED = 3
 _KERNEL_OOM_KILL = "killed by the kernel for lack of memory"
-_SIGNAL_MEANINGS = {
-    "SIGSEGV": "Segmentation fault",
-    "SIGABRT": "Aborted",
-    "SIGBUS": "Bus error",
-    "SIGFPE": "Floating point exception",
-    "SIGILL": "Illegal instruction",
-}
-# A data loader names the signal that killed its worker by its meaning.
-_SIGNALS_BY_MEANING = {text: name for name, text in _SIGNAL_MEANINGS.items()} | {
-    "Killed": "SIGKILL"
-}
 _CHILD_KILLED = re.compile(
     r"terminated with signal (SIG\w+)|died with <Signals\.(SIG\w+)|killed by signal: ([\w ]+)"
     r"|Root Cause \(first observed failure\):(?s:.{0,400}?)exitcode *: -(\d{1,3})"
@@ -234,7 +226,7 @@ def _signal_of_child(text: str) -> str | None:
         return None
     if match[4]:
         return name_of(int(match[4]))
-    return match[1] or match[2] or _SIGNALS_BY_MEANING.get(match[3])
+    return match[1] or match[2] or SIGNALS.get(match[3])
 
 
 def _may_be_sigkill(signal: str | None, status: int | None, text: str) -> bool:
@@ -246,8 +238,8 @@ def _may_be_sigkill(signal: str | None, status: int | None, text: str) -> bool:
 def _of_signal(fatal: FatalSignal, log: str, *, child: bool) -> Verdict:
     signal = fatal.signal
     said = f"{'a child process was ' if child else ''}killed by {signal}"
-    if signal in _SIGNAL_MEANINGS:
-        said += f" ({_SIGNAL_MEANINGS[signal].lower()})"
+    if signal != "SIGKILL":
+        said += "".join(f" ({text.lower()})" for text, name in SIGNALS.items() if name == signal)
     cause = reason = at(said, fatal.place)
     if signal == "SIGKILL":
         reason += ", with no sign of who sent it"

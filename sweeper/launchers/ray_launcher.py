@@ -7,7 +7,6 @@ node is gone. So it runs in a child process, the driver (ray_driver.py).
 from __future__ import annotations
 
 import importlib.util
-import math
 import os
 import re
 import socket
@@ -15,7 +14,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
@@ -34,9 +32,6 @@ from sweeper_workers.protocol.orders import Exit
 from sweeper_workers.protocol.wire import Channel, Message, Outbox, wait_readable
 from sweeper_workers.system import WINDOWS
 
-Resources = Mapping[str, float]
-
-_SPARE_SLOTS = 16
 _TIME_TO_JOIN = 90.0
 _TIME_TO_LEAVE = 20.0
 _BOOT = """\
@@ -117,8 +112,7 @@ class RayLauncher(RemoteLauncher):
         """Slots are held until the sweep ends."""
 
     def resize(self, jobs: int | Literal["auto"]) -> None:
-        self._limit = jobs
-        self._needs = replace(self._needs, jobs=jobs)
+        super().resize(jobs)
         if self._is_open:
             self._driver.outbox.send(Resize(jobs=jobs))
 
@@ -128,9 +122,7 @@ class RayLauncher(RemoteLauncher):
     def take(self, readable: Container[int]) -> list[LauncherEvent]:
         if self._driver.channel.fileno() in readable:
             self._listen()
-        while (
-            self._limit != "auto" and self._free and len(self._free) > self._limit - len(self._busy)
-        ):
+        while self._free and len(self._free) + len(self._busy) > self.jobs:
             self._driver.outbox.send(Release(number=self._free.pop().number))
         return self._take_events()
 
@@ -151,7 +143,7 @@ class RayLauncher(RemoteLauncher):
                     self._on_agent_message(message)
         if self._driver.channel.closed:
             lost = "ray: the connection to the cluster is lost; start the sweep again to go on\n"
-            output = self._driver.channel.error or self._driver.output().strip()
+            output = self._driver.channel.error or self._driver.output()
             self._events.append(LauncherFailed(SweeperError(lost + output)))
             tokens = (*self._busy, *self._slotless)
             self._events += (Lost(token, "the cluster is lost") for token in tokens)
@@ -178,8 +170,8 @@ class DriverProcess:
 
     def output(self) -> str:
         """The end of what Ray has printed."""
-        size = os.fstat(self._log.fileno()).st_size
-        return os.pread(self._log.fileno(), 2000, max(0, size - 2000)).decode(errors="replace")
+        start = max(0, os.fstat(self._log.fileno()).st_size - 2000)
+        return os.pread(self._log.fileno(), 2000, start).decode(errors="replace").strip()
 
     def close(self) -> None:
         try:
@@ -251,51 +243,3 @@ def portable(variables: Mapping[str, str]) -> dict[str, str]:
         for name, value in variables.items()
         if not any(fnmatchcase(name, pattern) for pattern in _OF_THE_MACHINE)
     }
-
-
-@dataclass(frozen=True)
-class SlotShape:
-    """What one slot takes of the cluster."""
-
-    cpus: int
-    gpus: float
-
-    @classmethod
-    def of(cls, needs: ResourceRequest, nodes: Iterable[Resources]) -> SlotShape:
-        """As on one machine, `gpus: auto` means the CPU if no GPU is there or required."""
-        has_gpus = any(node.get("GPU") for node in nodes)
-        on_gpus = needs.gpus != "none" and (needs.requires_gpus or has_gpus)
-        return cls(needs.ranks, needs.gpus_per_trial if on_gpus else 0)
-
-    def __str__(self) -> str:
-        gpus = f" and {counted(self.gpus, 'GPU')}" if self.gpus else " and no GPU"
-        return counted(self.cpus, "CPU") + gpus
-
-    def fits(self, resources: Resources) -> int:
-        """How many slots the resources hold. No fraction is pieced together from two GPUs."""
-        by_cpu = int(resources.get("CPU", 0) // self.cpus)
-        if not self.gpus:
-            return by_cpu
-        gpus = resources.get("GPU", 0)
-        whole, part = divmod(gpus, 1) if self.gpus < 1 else (0, gpus)
-        return min(by_cpu, int(whole) * self._within(1) + self._within(part))
-
-    def cores(self, node: Resources) -> int:
-        """A slot's share of a node that is full of such slots."""
-        return max(self.cpus, int(node.get("CPU", 0)) // max(1, self.fits(node)))
-
-    def _within(self, gpus: float) -> int:
-        return math.floor(round(gpus / self.gpus, 9))
-
-
-def slots_to_hold(*, capacity: int, free: int, placed: int, used: int) -> int:
-    """For `n_jobs: auto`, how many slots to ask for: the free ones, while the sweep uses them.
-
-    A request that must wait makes an autoscaler add a node, so the sweep makes such a request only
-    while it has no slot.
-    """
-    return max(1, min(capacity, placed + free, 2 * used + _SPARE_SLOTS))
-
-
-def counted(count: float, noun: str) -> str:
-    return f"{count:g} {noun}{'s' * (count != 1)}"

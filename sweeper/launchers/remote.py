@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import zmq
@@ -79,7 +79,6 @@ class RemoteLauncher(ABC):
 
     def __init__(self, needs: ResourceRequest) -> None:
         self._needs = needs
-        self._limit: int | Literal["auto"] = needs.jobs
         self._free: list[Slot] = []
         self._busy: dict[str, Slot] = {}
         self._slotless: dict[str, Slot] = {}
@@ -89,7 +88,11 @@ class RemoteLauncher(ABC):
 
     @property
     def jobs(self) -> int:
-        return max(1, len(self._free) + len(self._busy)) if self._limit == "auto" else self._limit
+        jobs = self._needs.jobs
+        return max(1, len(self._free) + len(self._busy)) if jobs == "auto" else jobs
+
+    def resize(self, jobs: int | Literal["auto"]) -> None:
+        self._needs = replace(self._needs, jobs=jobs)
 
     def has_room(self) -> bool:
         return bool(self._free) and len(self._busy) < self.jobs

@@ -71,6 +71,8 @@ _OVER_MEMORY = re.compile(r"error: .*exceeded .*memory limit", re.IGNORECASE)
 """What Slurm prints where it polls a job's memory, and does not leave that to the kernel."""
 _TAKEN_BACK = ("CANCELLED", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
 
+_Then = Callable[[Future[Any]], None]
+
 
 class JobState(Enum):
     SUBMITTED = auto()
@@ -135,7 +137,7 @@ class SlurmLauncher(RemoteLauncher):
         self._sweeper = installed_sweeper()
         self._all: dict[str, SlurmJob] = {}
         self._keys = map(str, itertools.count(1))
-        self._calls: deque[tuple[Future[Any], Callable[[Future[Any]], None]]] = deque()
+        self._calls: deque[tuple[Future[Any], _Then]] = deque()
         self._cleanup = contextlib.ExitStack()
         self._expected = self._failures = 0
         self._durations: deque[float] = deque(maxlen=20)
@@ -160,7 +162,7 @@ class SlurmLauncher(RemoteLauncher):
         stack.enter_context(self._slurm.owning_jobs(Path(context.scratch).parent, job.cwd))
         self._thread = ThreadPoolExecutor(1, "sweeper-slurm")
         stack.callback(self._thread.shutdown, cancel_futures=True)
-        self._call(self._slurm.cancel_earlier_runs, lambda _: None)
+        self._call(self._slurm.cancel_earlier_runs)
 
     def expect(self, attempts: int) -> None:
         self._expected = attempts
@@ -168,7 +170,7 @@ class SlurmLauncher(RemoteLauncher):
     def resize(self, jobs: int | Literal["auto"]) -> None:
         if jobs == "auto":
             raise ConfigError("n_jobs: with `slurm`, give the number of trials to run at once")
-        self._limit = jobs
+        super().resize(jobs)
 
     def descriptors(self) -> Iterable[Any]:
         return [self._socket, self._wake_reader.fileno()]
@@ -296,7 +298,7 @@ class SlurmLauncher(RemoteLauncher):
                 self._receive(now)  # Its last messages may have come a moment ago.
                 self._on_gone(job, now)
             elif job.state is JobState.GONE and now > job.gone_at + _TIME_TO_LEARN_CAUSE:
-                self._slurm_cancel(job)
+                self._cancel(job.id)
                 self._conclude(job)
             elif job.state is JobState.CONNECTED and self._is_near_its_limit(job, now):
                 job.state = JobState.ENDING
@@ -367,15 +369,16 @@ class SlurmLauncher(RemoteLauncher):
             return
         self._withhold_slots(job)
         if not self._send(job, Exit()):
-            self._slurm_cancel(job)
+            self._cancel(job.id)
         del self._all[job.key]
 
     # The queue.
 
+    def _jobs_in(self, *states: JobState) -> list[SlurmJob]:
+        return [job for job in self._all.values() if job.state in states]
+
     def _match_jobs_to_work(self, now: float) -> None:
-        live = [
-            j for j in self._all.values() if j.state in (JobState.SUBMITTED, JobState.CONNECTED)
-        ]
+        live = self._jobs_in(JobState.SUBMITTED, JobState.CONNECTED)
         busy = sum(len(job.attempts) for job in live)
         slots = 0 if self._has_failed else min(self.jobs, len(self._busy) + self._expected)
         # A job that is ending still counts while its trials run.
@@ -383,22 +386,16 @@ class SlurmLauncher(RemoteLauncher):
         self._surplus_since = min(self._surplus_since, now) if len(live) > wanted else math.inf
         if now > self._surplus_since + _TIME_IDLE:
             idle = [job for job in live if job.id and not job.attempts]
-            for job in sorted(idle, key=self._worth)[: len(live) - wanted]:
+            idle.sort(key=lambda job: (job.has_served, len(self._frozen_in(job))))
+            for job in idle[: len(live) - wanted]:
                 self._give_back(job)
-        if (
-            len(live) < wanted
-            and self._may_submit(now)
-            and (self._failures < _JOB_TRIES or not live)
-        ):
+        keeps_failing = self._failures >= _JOB_TRIES and bool(live)
+        if len(live) < wanted and not keeps_failing and self._may_submit(now):
             self._submit()
-
-    def _worth(self, job: SlurmJob) -> tuple[bool, int]:
-        return job.has_served, len(self._frozen_in(job))
 
     def _may_submit(self, now: float) -> bool:
         """False until Slurm has answered every call, and said why each job with no trial ended."""
-        jobs = self._all.values()
-        is_unexplained = any(job.state is JobState.GONE and not job.has_served for job in jobs)
+        is_unexplained = any(not job.has_served for job in self._jobs_in(JobState.GONE))
         return now >= self._submit_at and not (self._calls or is_unexplained)
 
     def _submit(self) -> None:
@@ -444,8 +441,7 @@ class SlurmLauncher(RemoteLauncher):
         now = time.monotonic()
         # A call to `sbatch` that timed out may have made a job after all.
         known = {job.id for job in self._all.values()}
-        if strays := [id for id, info in listed.items() if info.is_pending and id not in known]:
-            self._call(lambda: self._slurm.cancel(strays), lambda _: None)
+        self._cancel(*(id for id, info in listed.items() if info.is_pending and id not in known))
         for job in [job for job in self._all.values() if job.is_listed]:
             job.info = info = listed.get(job.id or "") or JobInfo("FORGOTTEN")
             job.node, job.ends_at = job.node or info.node, now + info.time_left
@@ -456,7 +452,7 @@ class SlurmLauncher(RemoteLauncher):
                 self._fail(ConfigError(f"slurm: {job} can never start: {info.reason}"))
 
     def _report_queue(self) -> None:
-        waiting = [job for job in self._all.values() if job.state is JobState.SUBMITTED]
+        waiting = self._jobs_in(JobState.SUBMITTED)
         lines = tuple(f"{job}: {job.info.describe()}" for job in waiting if job.info)
         is_waiting = not (self._free or self._busy) and (bool(self._all) or self._expected > 0)
         if (queue := QueueChanged(lines, is_waiting)) != self._queue:
@@ -467,11 +463,11 @@ class SlurmLauncher(RemoteLauncher):
             text = f"slurm: waiting in the queue ({', '.join(reasons)})"
             self._say(LauncherNotice(text, warning=False))
 
-    def _slurm_cancel(self, job: SlurmJob) -> None:
-        if id := job.id:
-            self._call(lambda: self._slurm.cancel([id]), lambda _: None)
+    def _cancel(self, *ids: str | None) -> None:
+        if known := [id for id in ids if id]:
+            self._call(lambda: self._slurm.cancel(known))
 
-    def _call(self, command: Callable[[], Any], then: Callable[[Future[Any]], None]) -> None:
+    def _call(self, command: Callable[[], Any], then: _Then = lambda _: None) -> None:
         """Run a command of Slurm's in the background. `take` passes its result on, in order."""
         future = self._thread.submit(command)
         self._calls.append((future, then))

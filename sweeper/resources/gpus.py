@@ -13,16 +13,20 @@ from typing import TYPE_CHECKING, Literal
 import psutil
 
 from sweeper.errors import ConfigError
+from sweeper.formatting import counted
 from sweeper_workers.protocol.job import MASKS
 
 if TYPE_CHECKING:
-    from sweeper.resources.nvml import Card, Device
+    from sweeper.resources.nvml import Card
 
 MASK, _HIP_MASK, _ROCR_MASK = MASKS
+_MOST_TRIALS_ON_A_GPU = 8
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """What one process can compute on: a whole GPU, or a MIG instance."""
+
     id: str
     """Its UUID where that is known, and otherwise the id that the user gave."""
     memory: int | None
@@ -105,7 +109,7 @@ class _Machine:
 
     def visible(self, mask: str | None) -> tuple[Gpu, ...]:
         if mask is None:
-            return tuple(_gpu(device) for card in self._cards or () for device in card.devices)
+            return tuple(device for card in self._cards or () for device in card.devices)
         # Like CUDA, stop at the first id that names nothing, such as -1.
         ids = (id.strip() for id in mask.split(","))
         return self.find_all(list(itertools.takewhile(self._exists, ids)))
@@ -125,20 +129,20 @@ class _Machine:
         elif id.startswith("GPU-"):
             cards = [card for card in self._cards if card.uuid.startswith(id)]
         elif id.startswith("MIG-"):
-            devices = [d for card in self._cards for d in card.devices if d.uuid.startswith(id)]
+            devices = [d for card in self._cards for d in card.devices if d.id.startswith(id)]
             if len(devices) == 1:
-                return (_gpu(devices[0]),)
+                return (devices[0],)
             # The older form, MIG-GPU-uuid/1/0, is still accepted by drivers that do not report it.
             is_older = any(id.startswith(f"MIG-{card.uuid}/") for card in self._cards)
             return as_given if is_older else ()
         else:
             return ()
-        return tuple(map(_gpu, cards[0].devices)) if len(cards) == 1 else ()
+        return cards[0].devices if len(cards) == 1 else ()
 
     def numbers_for(self, uuids: Sequence[str]) -> Sequence[str]:
         """CUDA's numbers for these GPUs if they are certain, and otherwise the UUIDs."""
         cards = self._cards or ()
-        plain = [card.uuid for card in cards if [d.uuid for d in card.devices] == [card.uuid]]
+        plain = [card.uuid for card in cards if [d.id for d in card.devices] == [card.uuid]]
         # CUDA does not count a card that does not answer, and it counts MIG instances differently.
         is_certain = self._numbers_agree and [c.index for c in cards] == list(range(len(plain)))
         if is_certain and set(uuids) <= set(plain):
@@ -149,13 +153,6 @@ class _Machine:
         # A card that does not answer keeps its number.
         numbers = (card.index for card in self._cards or ())
         return bool(self.find(id)) or (id.isdecimal() and int(id) < max(numbers, default=0))
-
-
-def _gpu(device: Device) -> Gpu:
-    return Gpu(device.uuid, device.memory, device.busy)
-
-
-_MOST_TRIALS_ON_A_GPU = 8
 
 
 @dataclass(frozen=True)
@@ -173,7 +170,7 @@ def plan_jobs(
     holds = len(gpus) // each * trials_per_gpu(per_trial)
     if not holds:
         raise ConfigError(
-            f"a trial takes {_gpus(each)}, and this sweep has {len(gpus)}: lower "
+            f"a trial takes {counted(each, 'GPU')}, and this sweep has {len(gpus)}: lower "
             "`gpus_per_trial`, or set `gpus: none` to run on the CPU"
         )
     jobs = holds if n_jobs == "auto" else n_jobs
@@ -182,9 +179,9 @@ def plan_jobs(
     free = sum(not gpu.busy for gpu in gpus)
     spare = free - min(jobs * each, len(gpus))
     if spare >= each:
-        return JobPlan(jobs, (f"{_gpus(spare)} idle: set n_jobs: auto",))
+        return JobPlan(jobs, (f"{counted(spare, 'GPU')} idle: set n_jobs: auto",))
     if spare < 0:
-        return JobPlan(jobs, (f"trials will share {_gpus(-spare)} with other programs",))
+        return JobPlan(jobs, (f"trials will share {counted(-spare, 'GPU')} with other programs",))
     return JobPlan(jobs)
 
 
@@ -221,9 +218,5 @@ def _too_many(jobs: int, holds: int, count: int, per_trial: float) -> str:
         fixes.insert(1, f"share with `gpus_per_trial: {percent / 100:g}`")
     return (
         f"`n_jobs` is {jobs}, but with `gpus_per_trial: {per_trial:g}` there is room for {holds} "
-        f"on {_gpus(count)}: {', or '.join(fixes)}"
+        f"on {counted(count, 'GPU')}: {', or '.join(fixes)}"
     )
-
-
-def _gpus(count: int) -> str:
-    return "1 GPU" if count == 1 else f"{count} GPUs"

@@ -8,13 +8,9 @@ from sweeper.study.record import Ladder, Rung
 def next_rung(rung: Rung) -> Rung | None:
     """One step down the first ladder that has a step left, or None when none has."""
     for index, ladder in enumerate(rung):
-        if not ladder.at_bottom:
-            return (*rung[:index], at_position(ladder, ladder.position + 1), *rung[index + 1 :])
+        if ladder.position < len(ladder.options) - 1:
+            return (*rung[:index], ladder.but(position=ladder.position + 1), *rung[index + 1 :])
     return None
-
-
-def at_position(ladder: Ladder, position: int) -> Ladder:
-    return ladder.model_copy(update={"position": position})
 
 
 def is_same_ladder(one: Ladder, other: Ladder) -> bool:

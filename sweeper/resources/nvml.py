@@ -10,19 +10,12 @@ from typing import Any, TypeVar
 import psutil
 import pynvml
 
+from sweeper.resources.gpus import Gpu
+
 _RESTING_MEMORY = 2**30
 """What the driver and a desktop may hold on a GPU that nobody computes on."""
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Device:
-    """What one process can compute on: a whole GPU, or a MIG instance."""
-
-    uuid: str
-    memory: int | None
-    busy: bool
 
 
 @dataclass(frozen=True)
@@ -31,7 +24,8 @@ class Card:
     """Its place in the order of the PCI bus."""
     uuid: str
     model: str
-    devices: tuple[Device, ...]
+    devices: tuple[Gpu, ...]
+    """The whole card, or its MIG instances."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +86,7 @@ def _instances(card: Any) -> list[Any]:
     return [handle for handle in handles if handle is not None]
 
 
-def _device(handle: Any) -> Device:
+def _device(handle: Any) -> Gpu:
     memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
     if processes := _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle):
         ours = {child.pid for child in psutil.Process().children(recursive=True)}
@@ -100,7 +94,7 @@ def _device(handle: Any) -> Device:
     else:
         # A container does not see the processes of others, but it sees the memory that they hold.
         busy = memory is not None and memory.used > max(_RESTING_MEMORY, memory.total // 20)
-    return Device(pynvml.nvmlDeviceGetUUID(handle), memory.total if memory else None, busy)
+    return Gpu(pynvml.nvmlDeviceGetUUID(handle), memory.total if memory else None, busy)
 
 
 def _optional(query: Callable[..., T], *arguments: Any) -> T | None:

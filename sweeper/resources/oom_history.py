@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from numbers import Real
 from typing import Any
 
@@ -11,7 +12,7 @@ from optuna.distributions import FloatDistribution
 from optuna.trial import FrozenTrial
 
 from sweeper.config.readers import show_size
-from sweeper.resources.ladders import at_position, is_same_ladder, needs_as_much, next_rung
+from sweeper.resources.ladders import is_same_ladder, needs_as_much, next_rung
 from sweeper.resources.memory_model import FEWEST_PEAKS, MemoryModel, Sizes
 from sweeper.storage.internals import fixed_params
 from sweeper.study.record import Ladder, Misfit, Outcome, Record, Rung, record_of
@@ -96,7 +97,7 @@ class OomHistory:
         if any(is_same_ladder(ladder, held) for held in rung):
             return rung
         too_high = [failure.misfit.rung for failure in self._failures_for(trial, room)]
-        rungs = [(*rung, at_position(ladder, position)) for position in range(len(ladder.options))]
+        rungs = [(*rung, ladder.but(position=position)) for position in range(len(ladder.options))]
         hopeful = (one for one in rungs if not any(needs_as_much(one, bad) for bad in too_high))
         return next((r for r in hopeful if not self._predict_misfit(trial, r, room)), rungs[-1])
 
@@ -111,7 +112,7 @@ class OomHistory:
         sure = _SURE_OF_FIXED if fixed_params(trial) else _SURE
 
         def compares(source: str | None, other: Mapping[str, Any], its_rung: Rung) -> bool:
-            edited = source and record.source and source != record.source
+            edited = _differ(source, record.source)
             if edited or other.keys() != shape.keys() or not _saves_alike(rung, its_rung):
                 return False
             return len(self._sizes(other, its_rung[: len(rung)])) == len(sizes)
@@ -122,8 +123,7 @@ class OomHistory:
                 continue
             failed = [
                 self._sizes(failure.shape, failure.misfit.rung[: len(rung)])
-                for failures in self._failures.values()
-                for failure in failures
+                for failure in chain(*self._failures.values())
                 if failure.misfit.on_gpu == (kind == "GPU")
                 and _is_no_larger(room, failure.misfit)
                 and compares(failure.source, failure.shape, failure.misfit.rung)
@@ -173,17 +173,15 @@ class OomHistory:
         if record and record.replaces is not None:  # The user has asked for it to be run again.
             return
         shape = self._shape(trial, record)
-        source = record.source if record else None
-        for failures in self._failures.values():
-            for failure in failures:
-                # An edit may be the very fix, such as a first call of `micro_batch`.
-                edited = source and failure.source and source != failure.source
-                if (
-                    not edited
-                    and _is_no_larger(room, failure.misfit)
-                    and self._covers(shape, failure)
-                ):
-                    yield failure
+        for failure in chain(*self._failures.values()):
+            # An edit may be the very fix, such as a first call of `micro_batch`.
+            is_edited = record and _differ(record.source, failure.source)
+            if (
+                not is_edited
+                and _is_no_larger(room, failure.misfit)
+                and self._covers(shape, failure)
+            ):
+                yield failure
 
     def _shape(self, trial: FrozenTrial, record: Record | None) -> dict[str, Any]:
         """The parameters that may bear on memory."""
@@ -211,6 +209,10 @@ class OomHistory:
             f"at least as large as trial {failure.number} ({', '.join(sizes)}), "
             f"which ran out of {'GPU' if failure.misfit.on_gpu else 'host'} memory"
         )
+
+
+def _differ(source: str | None, other: str | None) -> bool:
+    return bool(source and other and source != other)
 
 
 def _saves_alike(rung: Rung, other: Rung) -> bool:

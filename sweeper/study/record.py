@@ -94,10 +94,6 @@ class Ladder(Frozen):
     def value(self) -> Any:
         return self.options[self.position]
 
-    @property
-    def at_bottom(self) -> bool:
-        return self.position == len(self.options) - 1
-
 
 Rung = tuple[Ladder, ...]
 """A trial's place on all its ladders, in the order in which the objective asked for them."""

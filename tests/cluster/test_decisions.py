@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from sweeper import ConfigError
 from sweeper.launchers.agent import SharedFiles, path_on_node
 from sweeper.launchers.base import ResourceRequest
-from sweeper.launchers.ray_launcher import SlotShape, portable, slots_to_hold
+from sweeper.launchers.ray_launcher import portable
+from sweeper.launchers.ray_slots import SlotShape, slots_to_hold
 from sweeper_workers.protocol.job import Endpoint, Job, Reference
 
 counts = st.integers(0, 200)

@@ -149,20 +149,28 @@ def test_slots_of_one_node_share_a_fork_server_and_get_their_own_gpus(project, c
     assert sorted(masks.count(mask) for mask in set(masks)) == [2, 2]
 
 
-def test_finalists_are_confirmed_on_the_cluster(project, cluster):
+def test_compared_values_are_searched_and_confirmed_on_the_cluster(project, cluster):
     source = f"""
         import os
 
         def objective(trial):
             assert {NODE!r} in os.environ
-            return trial.suggest_float("x", 0, 1) + trial.seed
+            return trial.params["x"] + (trial.params["kind"] == "old") + trial.seed % 7
     """
-    trials = project.run(source, ray="auto", n_trials=2, seed=0, confirm={"seeds": 2})
-    confirmed = project.status()["confirmed"]
+    space = {"kind": ["old", "new"], "x": {"low": 0.0, "high": 0.5}}
+    trials = project.run(
+        source, ray="auto", space=space, compare="kind", n_trials=6, seed=0, confirm={"seeds": 2}
+    )
+    assert sorted(trial["params"]["kind"] for trial in trials) == ["new"] * 3 + ["old"] * 3
+    status = project.status()
+    confirmed = status["confirmed"]
     for candidate in confirmed["candidates"]:
-        x = trials[candidate["number"]]["params"]["x"]
-        assert candidate["values"] == [x + seed for seed in confirmed["seeds"]]
+        params = trials[candidate["number"]]["params"]
+        own = params["x"] + (params["kind"] == "old")
+        assert candidate["values"] == [own + seed % 7 for seed in confirmed["seeds"]]
     assert len(confirmed["candidates"]) == 2
+    verdicts = {each["value"]: each["verdict"] for each in status["compared"]["values"]}
+    assert verdicts == {"old": None, "new": "better"}
 
 
 def test_frozen_trials_go_on_where_they_are(project, cluster):

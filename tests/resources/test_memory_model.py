@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sweeper.resources.ladders import at_position
 from sweeper.resources.memory_model import MemoryModel
 from sweeper.resources.oom_history import MemoryLimits, OomHistory
 from sweeper.study.record import Outcome
@@ -88,6 +87,6 @@ def test_a_trial_starts_on_the_first_rung_that_may_fit():
     rung = known.choose_rung(large, (), CHECKPOINTING, HOST)
     # Nothing is known yet of what checkpointing saves.
     assert known.choose_rung(large, rung, batches(32), HOST) == (
-        at_position(CHECKPOINTING, 1),
+        CHECKPOINTING.but(position=1),
         batches(32),
     )
