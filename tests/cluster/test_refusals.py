@@ -26,6 +26,7 @@ TWO_RANKS = f"""
 """
 
 
+@pytest.mark.ci
 def test_ray_is_not_imported_unless_it_is_asked_for_and_its_absence_is_explained(project):
     script = """if True:
         import sys

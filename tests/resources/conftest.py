@@ -7,6 +7,8 @@ from pathlib import Path
 import pynvml
 import pytest
 
+from sweeper import Sweeper
+
 GIB = 2**30
 
 
@@ -42,6 +44,20 @@ def machine(driver, tmp_path, monkeypatch):
         return path
 
     return install
+
+
+@pytest.fixture
+def run_here(project, capfd):
+    """Like `project.run`, in this process. With the stand-in, a command needs a new interpreter.
+
+    Returns the trials, and all that the sweep printed.
+    """
+
+    def run(source=None, /, **settings):
+        Sweeper.from_config(project.config(source, **settings)).run()
+        return project.trials(), "".join(capfd.readouterr())
+
+    return run
 
 
 class Cuda:

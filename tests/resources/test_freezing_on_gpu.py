@@ -56,13 +56,17 @@ def small_gpu(project, stand_in_cuda, machine, monkeypatch):
     machine(*({"uuid": uuid, "total": 2**26} for uuid in ("GPU-a", "GPU-b")))
 
 
-def sweep(project, source=TRAINING, **settings):
-    trials = project.run(source, **SETTINGS | settings)
-    assert {trial["outcome"] for trial in trials} <= {"complete", "pruned", "paused"}
-    complete = [trial for trial in trials if trial["outcome"] == "complete"]
-    assert len(complete) > 1
-    assert all(trial["values"] == [pytest.approx(trial["params"]["x"])] for trial in complete)
-    return project.last.stdout + project.last.stderr
+@pytest.fixture
+def sweep(run_here):
+    def run(source=TRAINING, **settings):
+        trials, said = run_here(source, **SETTINGS | settings)
+        assert {trial["outcome"] for trial in trials} <= {"complete", "pruned", "paused"}
+        complete = [trial for trial in trials if trial["outcome"] == "complete"]
+        assert len(complete) > 1
+        assert all(trial["values"] == [pytest.approx(trial["params"]["x"])] for trial in complete)
+        return said
+
+    return run
 
 
 def steps():
@@ -74,9 +78,9 @@ def repeats():
     return len(steps()) - len({step[:2] for step in steps()})
 
 
-def test_paused_trials_leave_the_gpu_and_lose_nothing(project, stand_in_cuda):
+def test_paused_trials_leave_the_gpu_and_lose_nothing(sweep, stand_in_cuda):
     # The stand-in would hang if a call came while its process was stopped.
-    sweep(project)
+    sweep()
     assert not repeats()
     probe, *paused = stand_in_cuda.calls().items()
     assert probe[1] == THERE_AND_BACK
@@ -102,26 +106,27 @@ def test_a_frozen_trial_is_stopped_and_off_the_gpu_and_ends_with_the_sweep(
 
 
 @pytest.mark.slow
-def test_no_trial_is_touched_after_a_failed_probe(project, stand_in_cuda):
+def test_no_trial_is_touched_after_a_failed_probe(sweep, stand_in_cuda):
     stand_in_cuda.set_fault("Restore", "garble")
-    assert "the GPU's memory came back changed" in sweep(project)
+    assert "the GPU's memory came back changed" in sweep()
     assert list(stand_in_cuda.calls().values()) == [THERE_AND_BACK]
 
 
-def test_a_trial_whose_restore_fails_starts_over(project, stand_in_cuda):
+@pytest.mark.ci
+def test_a_trial_whose_restore_fails_starts_over(project, sweep, stand_in_cuda):
     stand_in_cuda.set_fault("Restore", "fail", first_use=2)
-    said = sweep(project)
+    said = sweep()
     assert repeats() and "deadline" not in said
     assert "cuCheckpointProcessRestore gave CUDA_ERROR_NOT_SUPPORTED" in project.log(1)
 
 
 @pytest.mark.slow
 def test_a_trial_whose_checkpoint_hangs_is_killed_and_no_other_is_tried(
-    project, stand_in_cuda, monkeypatch
+    sweep, stand_in_cuda, monkeypatch
 ):
     monkeypatch.setenv(TIME_LIMIT_VARIABLE, "5")
     stand_in_cuda.set_fault("Checkpoint", "hang", first_use=2)
-    assert "the driver did not answer in time" in sweep(project)
+    assert "the driver did not answer in time" in sweep()
     assert list(stand_in_cuda.calls().values()) == [THERE_AND_BACK, ["Lock", "Checkpoint"]]
 
 
@@ -138,20 +143,20 @@ def test_a_hanging_driver_does_not_hold_up_the_end(project, stand_in_cuda, call,
 
 
 @pytest.mark.slow
-def test_a_trial_that_cannot_be_locked_is_not_frozen(project, stand_in_cuda):
+def test_a_trial_that_cannot_be_locked_is_not_frozen(sweep, stand_in_cuda):
     stand_in_cuda.set_fault("Lock", "fail", first_use=2)
-    assert "could not be moved (cuCheckpointProcessLock gave" in sweep(project)
+    assert "could not be moved (cuCheckpointProcessLock gave" in sweep()
     _, *paused = stand_in_cuda.calls().values()
     assert len(paused) > 1 and all(calls == ["Lock"] for calls in paused)
 
 
 @pytest.mark.slow
-def test_a_probe_that_found_the_gpu_full_is_tried_again(project, stand_in_cuda):
+def test_a_probe_that_found_the_gpu_full_is_tried_again(sweep, stand_in_cuda):
     full = stand_in_cuda.path / "full"
     fill = f"open({str(full)!r}, 'w') if trial.number == 0 and step == 1 else None"
     empty = f"os.path.exists({str(full)!r}) and os.remove({str(full)!r})"
     source = TRAINING.replace("trial.report(", f"{fill}; trial.report(")
-    said = sweep(project, source.replace("import optuna", f"import optuna; {empty}"))
+    said = sweep(source.replace("import optuna", f"import optuna; {empty}"))
     assert "could not be moved (cuDevicePrimaryCtxRetain" in said
     assert len(stand_in_cuda.calls()) > 1
 
@@ -164,20 +169,20 @@ def test_a_probe_that_found_the_gpu_full_is_tried_again(project, stand_in_cuda):
         ({"gpus_per_trial": 2}, "it has several ranks or GPUs"),
     ],
 )
-def test_only_one_process_on_one_gpu_is_moved(project, stand_in_cuda, settings, why):
-    assert why in sweep(project, **settings)
+def test_only_one_process_on_one_gpu_is_moved(sweep, stand_in_cuda, settings, why):
+    assert why in sweep(**settings)
     assert not stand_in_cuda.calls()
 
 
 @pytest.mark.slow
-def test_a_trial_that_has_not_opened_its_gpu_is_simply_frozen(project, stand_in_cuda):
-    sweep(project, TRAINING.replace("cuda.cuDevicePrimaryCtxRetain(None, 0), ", ""))
+def test_a_trial_that_has_not_opened_its_gpu_is_simply_frozen(sweep, stand_in_cuda):
+    sweep(TRAINING.replace("cuda.cuDevicePrimaryCtxRetain(None, 0), ", ""))
     assert not repeats() and not stand_in_cuda.calls()
 
 
 @pytest.mark.slow
-def test_trials_on_two_gpus_are_paused_side_by_side(project, start_method):
-    sweep(project, n_jobs=2, n_trials=8, budget="5x", start_method=start_method)
+def test_trials_on_two_gpus_are_paused_side_by_side(sweep, start_method):
+    sweep(n_jobs=2, n_trials=8, budget="5x", start_method=start_method)
     assert not repeats()
 
 

@@ -22,16 +22,16 @@ def plan(n_jobs, gpus, per_trial=1, ranks=1):
     return plan_jobs(n_jobs, gpus, per_trial, cores=8, ranks=ranks)
 
 
-@given(shares, st.integers(0, 4), st.data())
-def test_no_gpu_is_overbooked_and_no_planned_job_waits(per_trial, extra, data):
+@given(shares, st.integers(0, 4), st.randoms(use_true_random=True))
+def test_no_gpu_is_overbooked_and_no_planned_job_waits(per_trial, extra, random):
     count = max(1, int(per_trial)) + extra
     jobs = plan("auto", gpus(count), per_trial).jobs
     running = []
-    for starts in data.draw(st.lists(st.sampled_from([True, True, True, False]), min_size=20)):
-        if not starts and running:
-            running.pop(data.draw(st.integers(0, len(running) - 1)))
+    for _ in range(30):
+        if running and random.random() < 0.25:
+            running.pop(random.randrange(len(running)))
             continue
-        busy = data.draw(st.sets(st.integers(0, count - 1)))
+        busy = random.sample(range(count), random.randint(0, count))
         given = place(gpus(count, busy), running, per_trial)
         assert (given is None) == (len(running) == jobs)
         if given:

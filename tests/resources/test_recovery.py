@@ -3,8 +3,10 @@
 import json
 import re
 
+import optuna
 import pytest
 
+from sweeper import Sweeper
 from tests.project import REPOSITORY
 
 LIMIT = "100MB"
@@ -108,29 +110,20 @@ def test_a_sweep_in_which_nothing_fits_stops_and_says_so(project, sampler):
 
 
 def test_a_sampler_that_insists_gives_way_to_random_draws(project):
-    project.write(
-        "insist.py",
-        """
-        import optuna, sweeper
+    class Largest(optuna.samplers.RandomSampler):
+        def sample_independent(self, study, trial, name, distribution):
+            return distribution.high
 
-        class Largest(optuna.samplers.RandomSampler):
-            def sample_independent(self, study, trial, name, distribution):
-                return distribution.high
-
+    source = """
         def objective(trial):
             if trial.suggest_int("size", 1, 9) == 9:
                 raise MemoryError
             return 0
-
-        seen = []
-        sweeper.Sweeper(
-            objective, name="demo", n_trials=3, sampler=Largest(), memory_grows_with=["size"],
-            callbacks=[lambda study, trial: seen.append(trial.number)],
-        ).run()
-        assert len(seen) == 3, seen
-        """,
-    )
-    project.python("insist.py")
+    """
+    seen, config = [], project.config(source, n_trials=3, memory_grows_with=["size"])
+    callbacks = [lambda study, trial: seen.append(trial.number)]
+    Sweeper.from_config(config, sampler=Largest(), callbacks=callbacks).run()
+    assert len(seen) == 3
     trained = [outcome for outcome in outcomes(project.trials()) if outcome != "skipped"]
     assert trained == ["host_oom", "complete", "complete"]
 
@@ -198,6 +191,7 @@ def test_a_torch_model_reaches_the_same_loss_on_a_smaller_micro_batch(project):
     assert limited["values"] == pytest.approx(whole["values"], rel=1e-5)
 
 
+@pytest.mark.ci
 def test_what_the_peaks_show_to_be_too_large_is_skipped_though_nothing_has_failed(project):
     source = """
         def objective(trial):

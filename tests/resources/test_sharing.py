@@ -42,9 +42,9 @@ def test_each_trial_has_its_own_gpus_within_the_mask(project, machine, monkeypat
     assert sorted(given(project, trials)) == ["1,2", "3,4"]
 
 
-def test_fractions_share_each_gpu_evenly(project, machine):
+def test_fractions_share_each_gpu_evenly(project, machine, run_here):
     machine("GPU-a", "GPU-b")
-    trials = project.run(
+    trials, _ = run_here(
         TOGETHER, n_trials=4, n_jobs="auto", gpus_per_trial=0.5, objective_args={"company": 4}
     )
     assert Counter(given(project, trials)) == {"0": 2, "1": 2}
@@ -77,8 +77,9 @@ def test_more_jobs_than_the_gpus_hold_is_refused_unless_they_are_turned_off(proj
     assert given(project, project.run(TOGETHER, n_trials=1, n_jobs=2, gpus="none")) == [""]
 
 
-def test_a_list_is_used_as_given_without_a_driver(project, machine):
-    assert given(project, project.run(TOGETHER, n_trials=1, gpus=[3])) == ["3"]
+def test_a_list_is_used_as_given_without_a_driver(project, machine, run_here):
+    trials, _ = run_here(TOGETHER, n_trials=1, gpus=[3])
+    assert given(project, trials) == ["3"]
 
 
 @pytest.mark.slow
@@ -127,7 +128,8 @@ def test_a_trial_is_shown_its_gpu_and_no_other_launchers_ranks(project, machine,
     assert project.last.stderr.count("sets CUDA_VISIBLE_DEVICES to '1', but was given '0'") == 1
 
 
-def test_a_command_gets_its_peak_from_nvml_and_keeps_to_its_share(project, machine):
+@pytest.mark.ci
+def test_a_command_gets_its_peak_from_nvml_and_keeps_to_its_share(project, machine, run_here):
     machine("GPU-a")
     project.write(
         "torch.py",
@@ -154,13 +156,13 @@ def test_a_command_gets_its_peak_from_nvml_and_keeps_to_its_share(project, machi
         """,
     )
     command = ["sh", "-c", f"{sys.executable} train.py; true"]
-    [trial] = project.run(
+    [trial], _ = run_here(
         command=command, metric="fraction", direction="max", n_trials=1, gpus_per_trial=0.5
     )
     assert (trial["values"], trial["peak_gpu_memory"]) == ([0.4], 1234)
 
 
-def test_a_gpu_with_ecc_errors_is_set_aside_and_its_trials_run_elsewhere(project, machine):
+def test_a_gpu_with_ecc_errors_is_set_aside_and_its_trials_run_elsewhere(machine, run_here):
     machine("GPU-a", "GPU-b")
     source = """
         import os
@@ -170,14 +172,15 @@ def test_a_gpu_with_ecc_errors_is_set_aside_and_its_trials_run_elsewhere(project
                 raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
             return 0
     """
-    trials = project.run(source, n_trials=4)
+    trials, said = run_here(source, n_trials=4)
     assert [(t["outcome"], t["attempts"]) for t in trials] == [
         ("complete", n) for n in (2, 2, 1, 1)
     ]
-    assert project.last.stderr.count("no longer using GPU GPU-a") == 1
+    assert said.count("no longer using GPU GPU-a") == 1
 
 
-def test_auto_puts_a_second_trial_beside_a_small_one_and_gives_a_large_one_room(project, machine):
+@pytest.mark.ci
+def test_auto_puts_a_second_trial_beside_a_small_one_and_gives_a_large_one_room(machine, run_here):
     machine("GPU-a")
     source = """
         import os, sys, time
@@ -199,9 +202,8 @@ def test_auto_puts_a_second_trial_beside_a_small_one_and_gives_a_large_one_room(
                 time.sleep(0.1)
             return trial.micro_batch(8)
     """
-    trials = project.run(source, n_trials=2, gpus_per_trial="auto")
+    trials, said = run_here(source, n_trials=2, gpus_per_trial="auto")
     assert [(trial["values"], trial["attempts"]) for trial in trials] == [([8], 1), ([8], 2)]
-    said = project.last.stdout + project.last.stderr
     assert "trying 2 trials a GPU: a trial takes up to 1.49 GiB of 40" in said
     assert "again with a GPU to itself" in said
 

@@ -7,6 +7,7 @@ import tempfile
 import uuid
 from pathlib import Path
 
+import optuna
 import pytest
 
 PASSWORD = "s3cret-w0rd"
@@ -75,9 +76,18 @@ def postgres():
     shutil.rmtree(home)
 
 
+@pytest.fixture(scope="session")
+def empty_sqlite(tmp_path_factory):
+    """Making Optuna's tables takes longer than most tests do."""
+    path = tmp_path_factory.mktemp("sqlite") / "empty.db"
+    optuna.storages.RDBStorage(f"sqlite:///{path}").engine.dispose()
+    return path
+
+
 @pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
-def database(request):
+def database(request, project):
     """The URL of an empty database."""
     if request.param == "sqlite":
+        shutil.copy(request.getfixturevalue("empty_sqlite"), project.path / "study.db")
         return "sqlite:///study.db"
     return request.getfixturevalue("postgres").new_database()

@@ -100,7 +100,7 @@ CHOICES = """
 """
 
 
-@pytest.mark.parametrize("in_memory", [False, True])
+@pytest.mark.parametrize("in_memory", [False, pytest.param(True, marks=pytest.mark.ci)])
 def test_choices_that_are_not_json_work_with_grids_queues_and_comparisons(project, in_memory):
     grid = optuna.samplers.GridSampler(
         {"shape": SHAPES, "kind": [fractions.Fraction, decimal.Decimal]}
@@ -130,6 +130,7 @@ def test_a_fixed_choice_that_cannot_be_told_from_another_is_refused(project):
         Sweeper(lambda t: t.suggest_categorical("f", choices)(), study=study, n_trials=1).run()
 
 
+@pytest.mark.ci
 def test_a_step_in_tokens_is_stored_or_refused_by_a_database(project, database):
     source = """
         def objective(trial):
@@ -172,6 +173,7 @@ def test_the_objective_of_optuna_search_cv_runs_with_the_terminator(project):
     project.python(project.write("search.py", script))
 
 
+@pytest.mark.ci
 def test_the_scripts_own_study_is_the_live_one_in_backups_and_artifacts(project):
     script = """
         import pickle, optuna, sweeper

@@ -86,6 +86,7 @@ def test_one_owner_is_read_from_outside_and_drained_by_stop(project):
     assert (project.status()["state"], outcomes(project)) == ("stopped", ["complete"] * 2)
 
 
+@pytest.mark.ci
 def test_a_resumed_grid_runs_the_points_that_are_left(project):
     space = {"a": [1, 2, 3], "b": ["u", "v"]}
     project.config(HELD, sampler="grid", space=space, n_jobs=2)
@@ -134,6 +135,7 @@ def test_a_script_that_is_run_again_goes_on(project):
     assert [trial["attempts"] for trial in project.trials("sweeps/objective")] == [1, 2, 1]
 
 
+@pytest.mark.ci
 def test_a_full_disk_stops_the_sweep_cleanly_and_it_goes_on_afterwards(project):
     resource = pytest.importorskip("resource")
     source = "def objective(trial): trial.set_user_attr('note', 'x' * 30_000); return 1"
@@ -161,6 +163,7 @@ def test_a_study_stored_in_format_1_opens_whole_and_goes_on(project):
     assert (resumed[4]["values"], resumed[4]["params"]) == ([7], status["trials"][4]["params"])
 
 
+@pytest.mark.ci
 def test_a_study_stored_in_format_2_opens_whole_and_goes_on(project):
     shutil.copytree(Path(__file__).with_name("format-2"), project.path, dirs_exist_ok=True)
     status = project.status("study")
@@ -175,22 +178,33 @@ def test_a_study_stored_in_format_2_opens_whole_and_goes_on(project):
     assert 3 < resumed["budget"]["spent"] <= resumed["budget"]["total"] == 5
 
 
-def test_a_study_that_was_killed_with_frozen_trials_in_format_3_goes_on(project):
+def test_a_confirmed_comparison_that_was_extended_and_killed_in_format_3_goes_on(project):
+    """Trial 5 was frozen at the kill, and a trial has been added since."""
     shutil.copytree(Path(__file__).with_name("format-3"), project.path, dirs_exist_ok=True)
-    status = project.status("study")
-    assert outcomes(project, "study") == ["complete", "interrupted", "paused", "paused"]
-    assert status["budget"] == {"unit": "trainings", "total": 6, "spent": 1.375}
+    status, runs = project.status("study"), project.trials("study/confirmation")
+    before = ["complete", "complete", "paused", "interrupted", "complete", "paused"]
+    assert outcomes(project, "study") == before
+    assert status["budget"] == {"unit": "trainings", "total": 16, "spent": 3.375}
     assert not any("frozen_memory" in trial for trial in status["trials"])
+    assert [(each["number"], each["verdict"]) for each in status["compared"]["values"]] == [
+        (0, None),
+        (1, "better"),
+    ]
+    shown = project.sweep("show", "study").stdout
+    assert "train.py new 0.25 0.125 8 --seed" in shown and "changes.patch" in shown
 
     project.sweep("resume", "study")
     trials = project.trials("study")
-    assert trials[0] == status["trials"][0]
-    assert [trial["derived"]["half"] for trial in trials] == [0.25, 0.125, 0.375, 0.4375]
-    assert [trial["values"] for trial in trials] == [
-        [x * 17 / 16] for x in (0.5, 0.25, 0.75, 0.875)
-    ]
+    assert [trials[n] for n in (0, 1, 4)] == [status["trials"][n] for n in (0, 1, 4)]
+    xs = [trial["params"]["x"] for trial in trials]
+    assert xs[:6] == [0.5, 0.25, 0.875, 0.375, 0.75, 0.8125] and 0.125 in xs
+    assert [trial["derived"]["half"] for trial in trials] == [x / 2 for x in xs]
+    assert [trial["values"] for trial in trials] == [[x * 17 / 16] for x in xs]
+    assert project.trials("study/confirmation")[:4] == runs
+    assert project.status("study")["best"]["params"]["x"] == 0.125
 
 
+@pytest.mark.ci
 def test_a_confirmation_that_was_killed_in_format_2_goes_on_with_its_commands(project):
     stored = Path(__file__).with_name("format-2-confirming")
     shutil.copytree(stored, project.path, dirs_exist_ok=True)

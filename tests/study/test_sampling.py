@@ -34,6 +34,10 @@ def name_of(sampler):
     return sampler if isinstance(sampler, str) else sampler["name"]
 
 
+def in_ci(*cases):
+    return [pytest.param(case, marks=pytest.mark.ci) for case in cases]
+
+
 def settings_of(**settings):
     return settings_from({"name": "demo", "seed": 1, **settings}, in_python=True)
 
@@ -141,7 +145,7 @@ def test_a_range_that_differs_from_trial_to_trial_is_used_in_full(project, sampl
     assert sum(params["x"] > 1 for params in drawn[21::2]) >= 7
 
 
-@pytest.mark.parametrize("sampler", LEARNING[1:], ids=name_of)
+@pytest.mark.parametrize("sampler", ["cmaes", *in_ci(LEARNING[2])], ids=name_of)
 def test_failures_steer_the_sampler_under_hyperband_as_under_any_pruner(project, sampler):
     def score(params):
         return Outcome.DIVERGED if params["x"] > 0.5 else (params["y"] - params["x"])
@@ -180,7 +184,7 @@ def objective(trial):
 @pytest.mark.parametrize(
     ("sampler", "released"),
     [
-        ("tpe", 96.10908689),
+        pytest.param("tpe", 96.10908689, marks=pytest.mark.ci),
         pytest.param("cmaes", 118.25180889, marks=pytest.mark.slow),
         pytest.param({"name": "nsga2", "population_size": 4}, 126.74071423, marks=pytest.mark.slow),
         pytest.param("qmc", 133.35564888, marks=pytest.mark.slow),
@@ -230,14 +234,15 @@ def test_brute_force_goes_on_after_a_trial_fails_between_two_suggestions(project
     assert sorted((p["a"], p["b"]) for p in drawn) == [(1, 1), (1, 2), (2, 1), (2, 2)]
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("lent", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_brute_force_runs_all_its_points_unless_told_otherwise(project, lent):
-    source = "def f(trial): return trial.suggest_int('a', 1, 5) * trial.suggest_int('b', 1, 5)"
+    source = "def f(trial): return trial.suggest_int('a', 1, 3) * trial.suggest_int('b', 1, 7)"
     project.write("train.py", source)
     sampler = optuna.samplers.BruteForceSampler()
     given = {"study": optuna.create_study(sampler=sampler)} if lent else {"sampler": sampler}
     study = Sweeper("train.py:f", quiet=True, **given).run()
-    assert len({str(trial.params) for trial in study.trials}) == len(study.trials) == 25
+    assert len({str(trial.params) for trial in study.trials}) == len(study.trials) == 21
 
 
 def by_choice(params):
@@ -245,7 +250,7 @@ def by_choice(params):
 
 
 @pytest.mark.parametrize("declared", [True, False], ids=["declared", "suggested"])
-@pytest.mark.parametrize("sampler", [*LEARNING, "qmc"], ids=name_of)
+@pytest.mark.parametrize("sampler", ["tpe", *in_ci(*LEARNING[1:], "qmc")], ids=name_of)
 def test_every_sampler_follows_changed_choices(project, sampler, declared):
     for choices in (["a", "b"], ["c", "b"], ["c", "b"], ["a", "b", "c"]):
         space = {"x": UNIT, "opt": choices}
@@ -309,7 +314,7 @@ def test_a_journal_of_the_users_own_refuses_other_choices(project):
         draws(1, {"x": UNIT, "opt": ["c"]}, by_choice, storage=storage, declared=False)
 
 
-@pytest.mark.parametrize("storage", [None, "sqlite:///study.db"])
+@pytest.mark.parametrize("storage", [None, *in_ci("sqlite:///study.db")])
 def test_the_space_can_change_while_a_trial_runs(project, storage):
     old, new = {"x": UNIT, "opt": ["a"]}, {"x": between(2, 3), "opt": ["c", "b"]}
     with Run(space=old, storage=storage) as run:
@@ -325,6 +330,7 @@ def test_the_space_can_change_while_a_trial_runs(project, storage):
     assert (stored.state, stored.params["opt"]) == (TrialState.COMPLETE, "a")
 
 
+@pytest.mark.ci
 def test_choices_edited_in_the_objective_reach_it_and_keep_the_earlier_trials(project):
     source = """
         def objective(trial):

@@ -40,7 +40,7 @@ def slow(*values):
     ("name", "to_all"),
     [
         ("SIGINT", False),
-        ("SIGTERM", True),
+        pytest.param("SIGTERM", True, marks=pytest.mark.ci),
         slow("SIGTERM", False),
         slow("SIGINT", True),
         slow("SIGUSR1", True),
