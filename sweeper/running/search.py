@@ -23,7 +23,7 @@ from sweeper.scheduler.checks.unread_parameters import SameRuns, UnreadParameter
 from sweeper.scheduler.costs import Costs
 from sweeper.scheduler.ledger import Ledger
 from sweeper.scheduler.policies.added import AddedTrials
-from sweeper.scheduler.policies.comparison import ComparedSearches, SearchPolicies
+from sweeper.scheduler.policies.comparison import ComparedSearches
 from sweeper.scheduler.policies.defaults import Defaults
 from sweeper.scheduler.policies.enqueued import ListedTrials, WaitingTrials, once_each
 from sweeper.scheduler.policies.grid import GridPoints
@@ -31,6 +31,7 @@ from sweeper.scheduler.policies.limits import SearchLimits
 from sweeper.scheduler.policies.pruning import Pruning
 from sweeper.scheduler.policies.retries import repeats_of_failed
 from sweeper.scheduler.policies.sampling import SampledTrials
+from sweeper.scheduler.policies.shares import SearchPolicies, Shares
 from sweeper.scheduler.policy import Policy
 from sweeper.storage import internals
 from sweeper.study.manifest import Origin
@@ -43,7 +44,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Search:
     policies: list[Policy]
-    budget: BudgetedSearch | ComparedSearches | None
+    budget: BudgetedSearch | Shares | None
 
 
 def prepare_sampler(opened: OpenStudy, *, is_users_study: bool) -> list[dict[str, Any]]:
@@ -82,13 +83,14 @@ def make_search(
     settings = opened.settings
     spent = internals.system_attrs(store.study).get(spending_key(opened.manifest.owner), {})
     slots = 1 if settings.gpus_per_trial == "auto" else slots  # It grows as trials start.
-    budget: BudgetedSearch | ComparedSearches | None
+    budget: BudgetedSearch | Shares | None
     if settings.compare:
         make = partial(_policies_of, store, warm, 1, time.monotonic())
-        compared = ComparedSearches(settings, study.trials, store.ledger, make, slots, spent)
+        shares = Shares(settings, slots, spent)
+        compared = ComparedSearches(shares, study.trials, store.ledger, make)
         limits, proposers = list[Policy](), list[Policy]([compared])
-        budget = compared if settings.budget else None
-        store.count_left = compared.count_left if settings.is_grid else None
+        budget = shares if settings.budget else None
+        store.count_left = shares.count_left if settings.is_grid else None
     else:
         own = _policies_of(
             store, warm, slots, time.monotonic(), settings, study.trials, store.ledger, spent

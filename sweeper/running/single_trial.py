@@ -81,7 +81,7 @@ def try_trial(program: Program, request: TryRequest) -> tuple[TrialSnapshot, opt
             ListedTrials([spec]),
             *request.listeners,
         )
-        job = {"foreground": foreground, "debug": request.debug, "explain": True}
+        job: dict[str, Any] = {"foreground": foreground, "debug": request.debug, "explain": True}
         run.execute(store.began, policies, steerable=False, **job)
         run.scheduler.shutdown.raise_if_cut_short()
         tried = store.snapshot("finished").trials[-1]
