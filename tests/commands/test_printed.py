@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from tqdm import tqdm
 
 from sweeper.config.command import read_metric
-from sweeper_workers.command.misreadings import config_line
-from sweeper_workers.command.missing_values import describe_output, misspelt_in
-from sweeper_workers.command.printed_metrics import Lines, MetricReader
+from sweeper_workers.command.reading.misreadings import config_line
+from sweeper_workers.command.reading.missing_values import describe_output, misspelt_in
+from sweeper_workers.command.reading.printed import Lines, MetricReader
 from sweeper_workers.protocol.job import Metric
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sweeper_workers.command.missing_values import MetricNotFound
+from sweeper_workers.command.reading.missing_values import MetricNotFound
 from sweeper_workers.command.resuming import CannotGoOn
 from sweeper_workers.command.wandb_agent import Entry
 from sweeper_workers.protocol.job import Metric

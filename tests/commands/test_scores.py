@@ -5,7 +5,7 @@ import re
 import pytest
 import yaml
 
-from sweeper_workers.command.missing_values import MetricNotFound
+from sweeper_workers.command.reading.missing_values import MetricNotFound
 from sweeper_workers.command.wandb_agent import Entry
 from sweeper_workers.protocol.job import Metric
 from tests.commands.in_memory import Doubted, Trial

@@ -43,7 +43,8 @@ def test_all_that_a_command_has_trained_is_charged_once(project):
         max_step=12,
         n_trials=3,
     )
-    assert (trials[0]["values"], trials[0]["attempts"]) == ([0.1 + 1 / 12], 1)
+    thawed = next(trial for trial in trials if trial["values"])
+    assert (thawed["values"], thawed["attempts"]) == ([thawed["params"]["x"] + 1 / 12], 1)
     assert all(trial["last_step"] % 3 == 0 for trial in trials)
     trained = len(Path("steps").read_text())
     assert project.status()["budget"]["spent"] == pytest.approx(trained / 12, abs=1e-3)

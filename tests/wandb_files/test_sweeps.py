@@ -213,3 +213,17 @@ def test_the_example_runs(project, monkeypatch):
     first, _ = project.trials("sweeps/wandb_sweep")
     assert (first["outcome"], first["last_step"]) == ("complete", 11)
     assert first["params"]["width"] % 16 == 0
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("real_wandb")
+def test_a_training_loss_stops_the_sweep_until_an_advised_line_is_pasted(project):
+    project.write("train.py", "import wandb\nwandb.init().log({'loss': 1, 'val_loss': 2})")
+    config = "program: train.py\nmethod: grid\nparameters: {x: {values: [1]}}\n"
+    project.write("demo.yaml", config + "metric: {name: loss, goal: minimize}")
+    told = project.sweep("start", "demo.yaml", status=2).stderr
+    lines = [line.strip() for line in told.splitlines() if line.strip().startswith("metric: ")]
+    for line, value in zip(lines, (2, 1), strict=True):
+        project.write("demo.yaml", config + line)
+        project.sweep("start", "demo.yaml", "--fresh")
+        assert project.trials()[0]["values"] == [value]

@@ -57,7 +57,7 @@ class CommandRun:
         self._adapt_libraries()
         if not self._rank:
             self._scores.begin()
-        if status := self._execute(self._arguments(values)):
+        if status := self._execute(self._arguments()):
             if refusal := explain_refusal(self._scores.last_output):
                 self._client.doubt(refusal)
             processes.exit_like(status)
@@ -90,8 +90,8 @@ class CommandRun:
         }
         return ours | params | rung
 
-    def _arguments(self, values: dict[str, Any]) -> list[str]:
-        command, assignment = self._command, self._client.assignment
+    def _arguments(self) -> list[str]:
+        command, assignment, values = self._command, self._client.assignment, self._values
         for name in {*command.derived} - values.keys():
             if any(name in names_in(part) for part in command.arguments):
                 self._client.doubt(
@@ -136,7 +136,8 @@ class CommandRun:
             self._findings.send(self._client)
         if pruned or not execution.status:
             self._refuse_ignored_flags()
-            self._tell_what_was_read()
+            if self._host.explain:
+                os.write(self._host.log, self._scores.explain().encode(errors="replace"))
         if pruned:
             raise Pruned
         return execution.status
@@ -158,10 +159,6 @@ class CommandRun:
                 "Its `parse_known_args` drops unknown flags without an error. In `command`, write"
                 " the flag as the script's --help has it."
             )
-
-    def _tell_what_was_read(self) -> None:
-        if self._host.explain:
-            os.write(self._host.log, self._scores.explain().encode(errors="replace"))
 
     def _take(self, data: bytes) -> None:
         self._take_entries()

@@ -15,7 +15,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from sweeper_workers.command.printed_metrics import Reading
+from sweeper_workers.command.reading.printed import Reading
 from sweeper_workers.protocol.job import Metric
 from sweeper_workers.protocol.messages import Assignment
 

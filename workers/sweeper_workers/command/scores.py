@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sweeper_workers.command import missing_values
-from sweeper_workers.command.logged_metrics import LoggedMetric
-from sweeper_workers.command.metric_file import MetricFile
-from sweeper_workers.command.misreadings import Setting, config_line
-from sweeper_workers.command.missing_values import MetricNotFound
 from sweeper_workers.command.placeholders import fill
-from sweeper_workers.command.printed_metrics import Lines, MetricReader, Reading
+from sweeper_workers.command.reading import missing_values
+from sweeper_workers.command.reading.logged import LoggedMetric
+from sweeper_workers.command.reading.metric_file import MetricFile
+from sweeper_workers.command.reading.misreadings import Setting, config_line
+from sweeper_workers.command.reading.missing_values import MetricNotFound
+from sweeper_workers.command.reading.printed import Lines, MetricReader, Reading
 from sweeper_workers.command.resuming import COUNTS_AGAIN, CannotGoOn, History
 from sweeper_workers.command.wandb_agent import Entry
 from sweeper_workers.protocol.job import Command, Metric

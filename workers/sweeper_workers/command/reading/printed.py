@@ -9,11 +9,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from sweeper_workers.command.held_out import HeldOutValues
-from sweeper_workers.command.late_evaluations import END_OF_TRAINING, LateEvaluations
-from sweeper_workers.command.line_kinds import Context, LineKinds
-from sweeper_workers.command.misreadings import Misreadings, Setting
-from sweeper_workers.command.scanning import (
+from sweeper_workers.command.reading.held_out import HeldOutValues
+from sweeper_workers.command.reading.late_evaluations import END_OF_TRAINING, LateEvaluations
+from sweeper_workers.command.reading.line_kinds import Context, LineKinds
+from sweeper_workers.command.reading.misreadings import Misreadings, Setting
+from sweeper_workers.command.reading.scanning import (
     ASSIGNED,
     COUNTER,
     ESCAPES,
@@ -105,16 +105,19 @@ class MetricReader:
         )
         self._n_readings = 0
         self._has_ended = False
-        self._in_table: list[Match] = []
+        # The step, and the matches in a table whose row for the step may be yet to come.
         self._step: int | None = None
-        self._epoch: int | None = None
         self._counters: dict[str, float] = {}
+        self._in_table: list[Match] = []
+        # The line that is being redrawn, and what a progress bar showed when it last counted.
         self._pending: list[Match] = []
         self._settled: list[float] = []
+        self._epoch: int | None = None
+        self._moved_up = self._epoch_has_value = False
+        # Each loop's running mean, and whether a plain line has been seen to sum the means up.
         self._means: dict[str, Match] = {}
         self._latest_mean: Match | None = None
         self._has_summary = False
-        self._moved_up = self._epoch_has_value = False
 
     @property
     def values(self) -> list[float]:

@@ -6,11 +6,11 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from sweeper_workers.command.held_out import HeldOutValues
-from sweeper_workers.command.late_evaluations import END_OF_TRAINING, LateEvaluations
-from sweeper_workers.command.misreadings import Misreadings, Setting
-from sweeper_workers.command.printed_metrics import Reading
-from sweeper_workers.command.scanning import Scanner
+from sweeper_workers.command.reading.held_out import HeldOutValues
+from sweeper_workers.command.reading.late_evaluations import END_OF_TRAINING, LateEvaluations
+from sweeper_workers.command.reading.misreadings import Misreadings, Setting
+from sweeper_workers.command.reading.printed import Reading
+from sweeper_workers.command.reading.scanning import Scanner
 from sweeper_workers.command.wandb_agent import Entry
 from sweeper_workers.protocol.job import Metric
 

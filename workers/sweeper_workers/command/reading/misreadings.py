@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from sweeper_workers.command.line_kinds import QUALIFIER, Context
-from sweeper_workers.command.scanning import (
+from sweeper_workers.command.reading.line_kinds import QUALIFIER, Context
+from sweeper_workers.command.reading.scanning import (
     BAR_START,
     NAME_START,
     NUMBER,

@@ -38,7 +38,8 @@ class LateEvaluations(Generic[T]):
         """How many values there were when the latest training ended."""
 
     def add(self, new: T) -> list[T]:
-        if self._n_in_training is None or not self._is_at_last_position(new):
+        is_again = bool(self._counted) and _is_at_same_step(new, self._counted[-1])
+        if self._n_in_training is None or not is_again:
             self.left_out = None
         elif not any(_is_close(new.value, each.value) for each in self._counted):
             self.left_out = new
@@ -56,7 +57,7 @@ class LateEvaluations(Generic[T]):
     def doubt(self) -> str | None:
         """If the training did not evaluate its last step, either value may be the one meant."""
         in_training = self._counted[: self._n_in_training]
-        if not (late := self.left_out) or (in_training and _is_beside(late, in_training[-1])):
+        if not (late := self.left_out) or (in_training and _is_at_same_step(late, in_training[-1])):
             return None
         return (
             f"after its training, the Trainer gave `{self._name}` both as"
@@ -65,11 +66,8 @@ class LateEvaluations(Generic[T]):
             '    trainer.evaluate(test_set, metric_key_prefix="test")'
         )
 
-    def _is_at_last_position(self, new: T) -> bool:
-        return bool(self._counted) and _is_beside(new, self._counted[-1])
 
-
-def _is_beside(one: Evaluation, other: Evaluation) -> bool:
+def _is_at_same_step(one: Evaluation, other: Evaluation) -> bool:
     names = one.position.keys() & other.position.keys()
     return bool(names) and all(_is_close(one.position[n], other.position[n]) for n in names)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from sweeper_workers.command.line_kinds import PREAMBLE, SPLIT_IN_NAME, Context
-from sweeper_workers.command.scanning import NAME_START, SPLITS, Match, Scanner
+from sweeper_workers.command.reading.line_kinds import PREAMBLE, SPLIT_IN_NAME, Context
+from sweeper_workers.command.reading.scanning import NAME_START, SPLITS, Match, Scanner
 from sweeper_workers.protocol.job import Metric
 
 _MAX_SPELLINGS = 8

@@ -11,7 +11,7 @@ import math
 import re
 from dataclasses import dataclass, replace
 
-from sweeper_workers.command.scanning import COUNTER, NEARBY, SPLITS, Match, is_same_value
+from sweeper_workers.command.reading.scanning import COUNTER, NEARBY, SPLITS, Match, is_same_value
 from sweeper_workers.protocol.job import Metric
 
 _MAX_KINDS = 50
@@ -162,7 +162,9 @@ class LineKinds:
         self._parts: dict[tuple[str, ...], Match] = {}
         self._last: _Value | None = None
         self._held: tuple[Match, Context] | None = None
+        """A first line that may be a printed setting. The next match decides."""
         self._best: Match | None = None
+        """The latest remark about the best value, which must be one of the series."""
 
     def add(self, match: Match) -> list[Match]:
         """Returns the matches that count from now on."""
@@ -223,11 +225,13 @@ class LineKinds:
         return not last.is_second and (not last.labels or (is_final and not last.is_qualified))
 
     def _place(self, match: Match, context: Context) -> list[Match]:
+        """Returns the match, unless it is a remark about an earlier value."""
         owner = kind = self._kind_of(match, context)
         if last := self._last:
             is_next = context.follows(last.context)
             is_other = kind is not last.kind or context.words != last.context.words
             if is_other and not is_next and is_same_value(match.value, last.match.value):
+                # One value stands in two lines. It keeps the more digits, and the better line.
                 self.values[-1] = max(self.values[-1], match.value, key=lambda v: len(repr(v)))
                 if kind.rank > last.owner.rank or (kind is last.owner and context.counters):
                     self._give_last_to(kind)
@@ -240,7 +244,9 @@ class LineKinds:
                     # The series began with lines that were marked as the best so far.
                     kind.n_values, last.owner.n_values = last.owner.n_values, 0
                 elif is_next and not is_repeat:
-                    owner = last.owner
+                    owner = (
+                        last.owner
+                    )  # It is the series' next line, with a mark such as `[decay]`.
                 elif is_best:
                     self._best = match
                     return []

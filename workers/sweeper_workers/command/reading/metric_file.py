@@ -6,7 +6,7 @@ import contextlib
 import json
 from pathlib import Path
 
-from sweeper_workers.command.missing_values import MAX_NAMES, MetricNotFound
+from sweeper_workers.command.reading.missing_values import MAX_NAMES, MetricNotFound
 from sweeper_workers.trial import plain
 
 

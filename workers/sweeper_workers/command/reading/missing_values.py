@@ -6,8 +6,8 @@ import difflib
 import re
 from collections.abc import Collection, Iterable
 
-from sweeper_workers.command.line_kinds import PREAMBLE, Context
-from sweeper_workers.command.scanning import ASSIGNED, ESCAPES, NAME_START, NUMBER, Scanner
+from sweeper_workers.command.reading.line_kinds import PREAMBLE, Context
+from sweeper_workers.command.reading.scanning import ASSIGNED, ESCAPES, NAME_START, NUMBER, Scanner
 from sweeper_workers.protocol.job import Metric
 
 MAX_NAMES = 12
