@@ -42,15 +42,22 @@ def test_a_detached_sweep_goes_on_alone_and_can_be_watched_to_its_end(project):
     wait_until(lambda: not project.processes())
     assert "trial 1 complete" in Path("sweeps/demo/sweep.log").read_text()
 
+
+@pytest.mark.ci
+def test_detach_reports_what_keeps_the_sweep_from_starting(project):
+    for source, settings, problem in [
+        (OBJECTIVE, {"n_trails": 2}, "n_trails"),
+        ("import not_installed", {}, "not_installed"),
+    ]:
+        project.config(source, **settings)
+        done = project.sweep("start", "demo.yaml", "--detach", status=2)
+        assert problem in done.stderr and not done.stdout
+
+
+@pytest.mark.ci
+def test_a_finished_sweep_is_not_detached_and_its_old_log_is_not_shown(project, sweeps, sweep):
+    sweeps.objective = lambda trial: 0
+    sweep("start", project.config(OBJECTIVE, n_trials=1))
+    project.write("sweeps/demo/sweep.log", "trial 0 complete")
     again = project.sweep("resume", "sweeps/demo", "--detach")
-    assert "goes on without" not in again.stdout and "trial 1 complete" not in again.stderr
-
-
-@pytest.mark.parametrize(
-    ("source", "settings", "problem"),
-    [(OBJECTIVE, {"n_trails": 2}, "n_trails"), ("import not_installed", {}, "not_installed")],
-)
-def test_detach_reports_what_keeps_the_sweep_from_starting(project, source, settings, problem):
-    project.config(source, **settings)
-    done = project.sweep("start", "demo.yaml", "--detach", status=2)
-    assert problem in done.stderr and not done.stdout
+    assert "goes on without" not in again.stdout and "trial 0 complete" not in again.stderr

@@ -28,6 +28,7 @@ def try_best(*assignments, params=(), debug=False):
         )
 
 
+@pytest.mark.ci
 def test_try_uses_each_override_or_refuses_it(swept, capsys):
     for assignments, params, value in [
         (["n_jobs=1", "ray=null"], [], "7.1"),
@@ -81,24 +82,24 @@ def test_a_setting_that_another_overrules_draws_a_warning(settings, warning):
 
 
 @pytest.mark.parametrize("own_seed", [None, 1])
-def test_a_seed_that_cannot_reach_a_sampler_object_draws_a_warning(project, capsys, own_seed):
+def test_a_seed_that_cannot_reach_a_sampler_object_draws_a_warning(sweeps, own_seed):
     sampler = optuna.samplers.TPESampler(seed=own_seed)
-    Sweeper(lambda trial: 0, sampler=sampler, seed=1, n_trials=1).run()
-    assert ("but not your TPESampler" in capsys.readouterr().err) == (own_seed is None)
+    sweeps.run(lambda trial: 0, sampler=sampler, seed=1, n_trials=1)
+    assert ("but not your TPESampler" in "".join(sweeps.notices)) == (own_seed is None)
 
 
-def test_an_enqueued_value_or_a_pruner_that_no_trial_uses_draws_one_warning(project, capsys):
+def test_an_enqueued_value_or_a_pruner_that_no_trial_uses_draws_one_warning(sweeps):
     settings = {"enqueue": [{"lrr": 0.1}, {"lrr": 0.2}, {"lr": 0.3}], "pruner": "asha"}
-    Sweeper(lambda trial: trial.suggest_float("lr", 0, 1), n_trials=3, **settings).run()
-    told = capsys.readouterr().err
+    sweeps.run(lambda trial: trial.suggest_float("lr", 0, 1), n_trials=3, **settings)
+    told = "".join(f"{notice}\n" for notice in sweeps.notices)
     assert told.count("was to run with") == told.count("trial 0 was to run with `lrr`") == 1
     assert told.count("`pruner` had nothing to judge") == 1
 
 
-def test_a_size_that_no_trial_draws_gets_one_warning(project, capsys):
+def test_a_size_that_no_trial_draws_gets_one_warning(sweeps):
     sizes = ["batch", "widht"]
-    Sweeper(lambda trial: trial.suggest_int("batch", 1, 9), memory_grows_with=sizes).run(3)
-    told = capsys.readouterr().err
+    sweeps.run(lambda trial: trial.suggest_int("batch", 1, 9), memory_grows_with=sizes, n_trials=3)
+    told = "".join(f"{notice}\n" for notice in sweeps.notices)
     assert told.count("no trial so far has drawn") == told.count("so far has drawn widht\n") == 1
 
 

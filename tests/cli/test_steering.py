@@ -61,6 +61,7 @@ def stored_settings():
     return json.loads(Path("sweeps/demo/study.json").read_text())["settings"]
 
 
+@pytest.mark.ci
 def test_commands_steer_a_running_sweep_and_survive_its_kill(project):
     project.config(OBJECTIVE, space=SPACE, n_trials=4, pruner="none", retries=2)
     sweep = project.start()
@@ -130,9 +131,8 @@ def test_commands_steer_a_running_sweep_and_survive_its_kill(project):
     assert len(project.trials()) == 8 and stored_settings()["n_jobs"] == 2
 
 
-def test_a_command_is_checked_like_a_config_and_a_refused_one_changes_nothing(project):
-    Path("all").touch()
-    project.run(OBJECTIVE, space=SPACE, defaults={"x": 0.5})
+def test_a_command_is_checked_like_a_config_and_a_refused_one_changes_nothing(sweeps, sweep):
+    sweeps.run(first_value, space=SPACE, defaults={"x": 0.5}, sampler="random")
     before = Path("sweeps/demo/study.json").read_bytes()
     for kind, assignments, problem in [
         ("set", ["n_jobs=2", "n_trials=0"], "n_trials: .*1"),
@@ -152,14 +152,14 @@ def test_a_command_is_checked_like_a_config_and_a_refused_one_changes_nothing(pr
     ]:
         with pytest.raises(ConfigError, match=problem):
             steer(kind, *assignments)
-    assert "has no trial 99" in project.sweep("cancel", "sweeps/demo", 99, status=2).stderr
+    assert "has no trial 99" in sweep("cancel", "sweeps/demo", 99, status=2).err
     assert Path("sweeps/demo/study.json").read_bytes() == before
 
-    steer("set", "space.depth=[1, 4]", "timeout=1h")
+    sweep("set", "sweeps/demo", "space.depth=[1, 4]", "timeout=1h")
     assert stored_settings()["space"]["depth"] == {"choices": [1, 4], "when": {"kind": ["b"]}}
     assert stored_settings()["n_trials"] == 20
 
-    steer("add", "x=0.9")
+    sweep("add", "sweeps/demo", "--param", "x=0.9")
     assert "warning" not in steer("set", "space.x.high=0.95")
     assert "(x=0.9) no longer fits" in steer("set", "space.x.high=0.8")
 
@@ -299,6 +299,7 @@ def test_a_sweep_on_another_machine_is_suspended_once_its_heartbeat_is_old(proje
         assert not os.listdir(study.folder.commands)
 
 
+@pytest.mark.ci
 def test_a_script_goes_on_with_its_unnamed_study_after_a_stop_and_after_an_add(project):
     project.write(
         "main.py",
@@ -420,6 +421,7 @@ def test_a_grid_takes_new_points_and_a_budget_a_new_amount(project):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another user's file")
+@pytest.mark.ci
 def test_a_command_in_another_users_file_is_not_taken(project):
     project.config(OBJECTIVE, space=SPACE, n_trials=1)
     sweep = project.start()

@@ -10,6 +10,7 @@ from sweeper.config.grid import grid_point_of, grid_points, grid_size
 from sweeper.config.loading import settings_from
 from sweeper.config.space import draw_params, optional_names
 from sweeper.errors import ConfigError
+from sweeper.views.report import write_report
 from tests.project import needs_torch
 
 SPACE = """\
@@ -128,20 +129,24 @@ def assert_conditions_hold(params):
     assert ("dampening" in params) == (params.get("nesterov") is False)
 
 
-def test_a_conditional_grid_runs_each_point_once_over_two_runs(project):
-    project.write("train.py", OBJECTIVE)
-    enqueued = "enqueue: {momentum: 0.7, dampening: 0.1}"
-    project.write("demo.yaml", f"{SPACE.replace(':f', ':objective')}sampler: grid\n{enqueued}")
-    project.sweep("start", "demo.yaml", "--set", "n_trials=5")
-    done = project.sweep("start", "demo.yaml")
-    points = [trial["params"] for trial in project.trials()]
+def test_a_conditional_grid_runs_each_point_once_over_two_runs(sweeps):
+    space, enqueued = parse(SPACE).values["space"], {"momentum": 0.7, "dampening": 0.1}
+    for n_trials in (5, None):
+        trials = sweeps.run(
+            lambda trial: len(trial.params),
+            space=space,
+            sampler="grid",
+            enqueue=enqueued,
+            n_trials=n_trials,
+        )
+    points = [trial.params for trial in trials]
     assert len({frozenset(point.items()) for point in points}) == len(points) == 1 + 3 + 3 * 3
     assert points[0] == {"optimizer": "sgd", "momentum": 0.7, "nesterov": False, "dampening": 0.1}
     for point in points:
         assert_conditions_hold(point)
-    assert "warning" not in done.stderr
-    assert "params_momentum" in (project.path / "sweeps/demo/trials.csv").read_text()
-    assert (project.path / "sweeps/demo/report.html").exists()
+    assert sweeps.notices == []
+    assert "params_momentum" in (sweeps.folder / "trials.csv").read_text()
+    assert write_report(sweeps.study).exists()
 
 
 @pytest.mark.slow
@@ -165,6 +170,7 @@ def test_every_sampler_draws_only_what_exists(project, sampler):
         assert_conditions_hold(trial["params"])
 
 
+@pytest.mark.ci
 def test_a_trial_is_skipped_only_for_a_failure_on_its_own_branch(project):
     source = """
         def objective(trial):

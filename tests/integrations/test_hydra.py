@@ -19,6 +19,7 @@ from sweeper.config.setting_warnings import warnings_about
 from sweeper.config.space import real_values
 from sweeper.config.space_readers import read_dimension
 from tests.project import wait_until
+from tests.test_docs import blocks
 
 APPLICATION = """
     import ctypes, json, logging, os, sys, time
@@ -345,6 +346,7 @@ def test_every_rank_runs_the_application_in_the_trials_folder(project):
     assert (project.path / trials[1]["dir"] / "train.log").read_text().count("job 1") == 2
 
 
+@pytest.mark.ci
 def test_an_application_that_does_not_use_the_plugin_imports_nothing_else_of_sweeper(project):
     write_application(project)
     command = [sys.executable, "-v", "train.py", "-m", "lr=1,2"]
@@ -418,6 +420,7 @@ def test_hydras_sweeps_become_dimensions(start, project):
     assert not warnings_about(settings)
 
 
+@pytest.mark.ci
 def test_a_range_says_where_it_differs_from_the_optuna_plugin(start):
     settings = start("lr=range(2, 5)")
     assert space_of(settings)["lr"]["high"] == 4
@@ -430,6 +433,7 @@ def test_a_sampler_is_chosen_by_its_group(start, name):
     assert start("lr=1,2", f"hydra/sweeper/sampler={name}").to_plain()["sampler"] == name
 
 
+@pytest.mark.ci
 def test_a_time_for_slurm_that_yaml_has_made_a_number_is_refused(start):
     search = """
         # @package _global_
@@ -439,6 +443,15 @@ def test_a_time_for_slurm_that_yaml_has_made_a_number_is_refused(start):
     assert "slurm.begin: Hydra reads both 16:00 and 960" in start("lr=1,2", search=search)
     typed = keys(**{"slurm.begin": "now", "slurm.time": 240})
     assert start("lr=1,2", *typed, search=search).slurm == {"time": "240", "begin": "now"}
+
+
+@pytest.mark.ci
+def test_the_space_that_the_manual_shows_is_read(start, project):
+    (shown,) = (text for _, text in blocks("yaml") if text.startswith("hydra:"))
+    project.write("conf/config.yaml", f"defaults: [_self_, {{optimizer: sgd}}]\n{shown}")
+    project.write("conf/optimizer/sgd.yaml", "momentum: 0.9")
+    project.write("conf/optimizer/adamw.yaml", "beta: 0.9")
+    assert space_of(start())["optimizer.momentum"]["when"] == {"optimizer": ["sgd"]}
 
 
 def test_a_file_for_the_optuna_plugin_moves_over(start):
@@ -457,6 +470,7 @@ def test_a_file_for_the_optuna_plugin_moves_over(start):
     assert (settings.name, start.options.fresh) == ("demo", True)
 
 
+@pytest.mark.ci
 def test_the_older_forms_of_that_plugin_move_over_too(start):
     search = """
         # @package _global_
@@ -486,6 +500,7 @@ def test_an_option_on_the_command_line_keeps_the_algorithms_name(start):
     assert settings.to_plain()["pruner"] == {"name": "asha", "min_resource": 2}
 
 
+@pytest.mark.ci
 def test_a_condition_follows_what_the_command_line_does_to_its_parameters(start):
     search = """
         # @package _global_
@@ -523,6 +538,7 @@ def test_a_grid_has_the_points_that_each_option_brings(start, project):
     assert {name: read_dimension(each) for name, each in space_of(settings).items()} == space
 
 
+@pytest.mark.ci
 def test_what_options_bring_is_refused_where_it_cannot_hold(start, project):
     bring(project, "large", {"lr": "1,2"}, n_trials=5)
     assert "n_trials: changes with model=large" in start("model=small,large")
@@ -536,16 +552,21 @@ def test_what_options_bring_is_refused_where_it_cannot_hold(start, project):
     ("arguments", "complaint"),
     [
         (["lrr=1,2"], "Could not override 'lrr'"),
-        (["hydra.sweeper.params.lrr=1"], "Could not override 'lrr'"),
-        (["model=small,lrage"], "Could not find 'model/lrage'"),
-        (["model=large,small", "model.depth=1,2"], "when: {GROUP: OPTION}"),
-        (["+lr=1,2"], "Remove the `+`"),
+        pytest.param(
+            ["hydra.sweeper.params.lrr=1"], "Could not override 'lrr'", marks=pytest.mark.ci
+        ),
+        pytest.param(["model=small,lrage"], "Could not find 'model/lrage'", marks=pytest.mark.ci),
+        pytest.param(
+            ["model=large,small", "model.depth=1,2"], "when: {GROUP: OPTION}", marks=pytest.mark.ci
+        ),
+        pytest.param(["+lr=1,2"], "Remove the `+`", marks=pytest.mark.ci),
     ],
 )
 def test_an_override_that_hydra_refuses_stops_the_sweep_at_its_start(start, arguments, complaint):
     assert complaint in start(*arguments)
 
 
+@pytest.mark.ci
 def test_every_setting_is_a_key_with_no_plus(start):
     names = start().to_plain().keys() - {"objective", "objective_args", "command"}
     assert start(*keys(**dict.fromkeys(names - {"n_trials"}, "null"))) == start()
@@ -582,9 +603,15 @@ def test_a_mistake_is_refused_in_one_line(start, argument, complaint):
     assert complaint in line
 
 
-@pytest.mark.slow
-def test_the_options_of_a_group_are_compared(project):
+@pytest.mark.ci
+def test_the_options_of_a_group_are_compared_with_derived_values_and_a_requirement(project):
     write_application(project)
-    asked = keys(name="demo", compare="model", n_trials=4, confirm="false")
+    asked = keys(name="demo", compare="model", n_trials=4, confirm="false", require="'lr > 1.9'")
+    asked += keys(**{"derived.model.width": "'lr * 3'", "derived.note": "trial_dir"})
     project.python("train.py", *MULTIRUN, "model=small,large", "lr=interval(1,2)", *asked)
-    assert [trial["params"]["model"] for trial in project.trials()] == ["small", "large"] * 2
+    trials = project.trials()
+    assert [trial["params"]["model"] for trial in trials] == ["small", "large"] * 2
+    for trial in trials:
+        lr, seen = trial["params"]["lr"], seen_by(project, trial)
+        assert lr > 1.9 and trial["values"] == [lr * (lr * 3)]
+        assert seen["note"] == trial["derived"]["note"] == str(project.path / trial["dir"])

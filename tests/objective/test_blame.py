@@ -62,6 +62,7 @@ def test_an_argument_is_named_by_its_key(tmp_path):
 
 
 @needs_torch
+@pytest.mark.ci
 def test_a_tensor_on_a_device_is_refused(script, tmp_path):
     namespace = script("""
         import torch

@@ -129,6 +129,7 @@ def test_every_kind_of_callable_runs_from_a_script_without_a_guard(project):
     assert project.python("train.py").stdout.splitlines()[-1] == "2.0 13.0 7.0 1"
 
 
+@pytest.mark.ci
 def test_modules_that_a_trial_could_not_import_are_sent_whole(project):
     project.write("elsewhere/plugin.py", "OFFSET = 5\nclass Model: ...")
     project.write("lab/__init__.py", "")
@@ -154,6 +155,7 @@ def test_modules_that_a_trial_could_not_import_are_sent_whole(project):
     project.python("-c", "import lab.train")
 
 
+@pytest.mark.ci
 def test_a_script_is_warned_of_its_globals_and_its_errors_name_their_line(project):
     project.write(
         "train.py",

@@ -1,30 +1,21 @@
 """A trial keeps its real values when a W&B distribution changes, although Optuna stores others."""
 
 import json
+from pathlib import Path
 from statistics import NormalDist
 
 import pytest
 from optuna.trial import TrialState
 
+from sweeper import Sweeper, SweepFailed
 from sweeper.access.opening import open_study
 from sweeper.config.loading import load_config
 from sweeper.storage import internals
 from sweeper.storage.sampling import Sampling
 from sweeper.study.manifest import Origin
 from sweeper.study.record import Record
-from tests.project import wait_until
+from tests.scheduler.in_memory import Killed
 
-SCRIPT = """
-    import os, sys, time
-
-    x = float(sys.argv[1].partition("=")[2])
-    print(x, file=open("seen", "a"), flush=True)
-    while os.path.exists("hold"):
-        time.sleep(0.05)
-    if os.path.exists("fail"):
-        sys.exit(1)
-    print("loss:", (x - 1) ** 2)
-    """
 NORMAL = {"distribution": "normal", "mu": 0, "sigma": 1}
 MOVED = NORMAL | {"mu": 3}
 CHANGES = pytest.mark.parametrize(
@@ -38,73 +29,82 @@ CHANGES = pytest.mark.parametrize(
 )
 
 
-def write(project, x, runs, name="demo"):
-    project.write("train.py", SCRIPT)
+def write(x, runs, name="demo"):
     sweep_file = {
         "name": name,
         "program": "train.py",
-        "command": ["${interpreter}", "${program}", "${args}"],
         "method": "bayes",
         "metric": {"name": "loss"},
         "run_cap": runs,
         "parameters": {"x": x},
     }
-    project.write("demo.yaml", json.dumps(sweep_file))
+    Path("demo.yaml").write_text(json.dumps(sweep_file))
 
 
-def sweep(project, x, runs, *flags, name="demo", status=0):
-    write(project, x, runs, name)
-    project.sweep("start", "demo.yaml", "--set", "seed=0", *flags, status=status)
+def sweep(x, runs=1, name="demo", **settings):
+    write(x, runs, name)
+    return Sweeper.from_config("demo.yaml", seed=0, quiet=True, **settings)
 
 
-def seen(project):
+@pytest.fixture
+def raises():
+    """What the next trials raise."""
+    return []
+
+
+@pytest.fixture
+def seen(sweeps, raises):
     """The values that the script was given, in their order."""
-    path = project.path / "seen"
-    return [float(line) for line in path.read_text().split()] if path.exists() else []
+    values = []
+
+    def script(trial):
+        values.append(x := trial.arguments["x"])
+        if raises:
+            raise raises.pop()
+        return (x - 1) ** 2
+
+    sweeps.objective = script
+    return values
 
 
 @CHANGES
-def test_an_interrupted_trial_goes_on_with_its_value(project, old, new):
-    write(project, old, 1)
-    hold = project.write("hold", "")
-    process = project.start()
-    wait_until(lambda: seen(project))
-    process.kill()
-    process.wait()
-    hold.unlink()
-    sweep(project, new, 1)
-    (trial,) = project.trials()
-    assert seen(project) == [trial["params"]["x"]] * 2
+def test_an_interrupted_trial_goes_on_with_its_value(sweeps, seen, raises, old, new):
+    raises.append(Killed)
+    with pytest.raises(Killed):
+        sweep(old).run()
+    sweep(new).run()
+    (trial,) = sweeps.study.trials
+    assert seen == [trial.params["x"]] * 2
 
 
 @CHANGES
-def test_a_finalist_is_confirmed_with_its_value(project, old, new):
-    sweep(project, old, 1)
-    sweep(project, new, 1)
-    project.sweep("confirm", "sweeps/demo", "--top", "1", "--seeds", "2")
-    assert seen(project) == [project.trials()[0]["params"]["x"]] * 3
+def test_a_finalist_is_confirmed_with_its_value(sweeps, seen, old, new):
+    sweep(old).run()
+    sweep(new).run()
+    sweep(new).confirm(top=1, seeds=2)
+    assert seen == [sweeps.study.trials[0].params["x"]] * 3
 
 
-def test_a_failed_trial_is_retried_with_its_value(project):
-    fail = project.write("fail", "")
-    sweep(project, NORMAL, 1, status=None)
-    fail.unlink()
-    sweep(project, MOVED, 1, "--retry-failed")
-    assert seen(project) == [project.trials()[1]["params"]["x"]] * 2
+def test_a_failed_trial_is_retried_with_its_value(sweeps, seen, raises):
+    raises.append(ValueError)
+    with pytest.raises(SweepFailed):
+        sweep(NORMAL).run()
+    sweep(MOVED).run(retry_failed=True)
+    assert seen == [sweeps.study.trials[1].params["x"]] * 2
 
 
 @pytest.mark.parametrize("new", [MOVED, {"min": -9.0, "max": 9.0}], ids=["moved", "to-a-range"])
-def test_a_warm_start_tries_the_real_value(project, new):
-    sweep(project, NORMAL | {"mu": 2}, 1)
-    sweep(project, new, 1, "--set", "warm_start=sweeps/demo", name="next")
-    earlier, tried = seen(project)
+def test_a_warm_start_tries_the_real_value(seen, new):
+    sweep(NORMAL | {"mu": 2}).run()
+    sweep(new, name="next", warm_start="sweeps/demo").run()
+    earlier, tried = seen
     assert tried == pytest.approx(earlier)
 
 
-def shown_to_the_sampler(project, x):
+def shown_to_the_sampler(x):
     """The drawn number of each trial that a sampler learns from, in a run with this `x`."""
-    write(project, x, 1)
-    config = project.path / "demo.yaml"
+    write(x, 1)
+    config = Path("demo.yaml").absolute()
     settings = load_config(config)
     opened = open_study(settings, Origin(config=config))
     try:
@@ -116,11 +116,10 @@ def shown_to_the_sampler(project, x):
         opened.close("finished")
 
 
-def test_the_sampler_sees_where_the_real_values_lie_now(project):
-    sweep(project, NORMAL, 6)
-    values = seen(project)
-    quantiles = [NormalDist(3, 1).cdf(x) for x in values]
-    assert shown_to_the_sampler(project, MOVED) == pytest.approx(quantiles)
-    inside = [x for x in values if x >= 0]
-    assert 0 < len(inside) < len(values)
-    assert shown_to_the_sampler(project, {"min": 0.0, "max": 9.0}) == inside
+def test_the_sampler_sees_where_the_real_values_lie_now(seen):
+    sweep(NORMAL, 6).run()
+    quantiles = [NormalDist(3, 1).cdf(x) for x in seen]
+    assert shown_to_the_sampler(MOVED) == pytest.approx(quantiles)
+    inside = [x for x in seen if x >= 0]
+    assert 0 < len(inside) < len(seen)
+    assert shown_to_the_sampler({"min": 0.0, "max": 9.0}) == inside

@@ -55,6 +55,7 @@ def test_a_script_that_only_prints_gets_real_values(project):
     assert (trial["params"]["size"], trial["values"]) == (1000, [1])
 
 
+@pytest.mark.ci
 def test_a_grid_without_a_metric_runs_each_point_once(project):
     project.write("train.py", "import sys; print(*sys.argv[1:], file=open('runs', 'a'))")
     parameters = "{b: {min: 1, max: 2}, a: {values: [0, false, 0]}}"
