@@ -23,11 +23,6 @@ from tests.scheduler.in_memory import Killed
 LUCKY = 5
 
 
-@pytest.fixture(autouse=True)
-def no_report(monkeypatch):
-    monkeypatch.setattr(confirm, "write_report", lambda study: None)
-
-
 def objective(trial):
     """The true loss is x, but one setting is lucky on the search's seed, which is 0."""
     x = trial.suggest_float("x", -10, 10)
@@ -140,7 +135,9 @@ def test_a_cheap_objective_that_ignores_its_seed_gets_no_certainty(sweeps, capsy
 CLOSE = search(3.0001, 8, 9, confirm=True)
 
 
-@pytest.mark.parametrize("last_run", [7, 16, 18])
+@pytest.mark.parametrize(
+    "last_run", [pytest.param(7, marks=pytest.mark.ci), 16, pytest.param(18, marks=pytest.mark.ci)]
+)
 def test_further_seeds_go_on_after_a_kill_and_are_not_added_again(sweeps, last_run):
     def killed(trial):
         if trial.seed and trial.number == last_run:

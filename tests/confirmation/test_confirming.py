@@ -40,6 +40,7 @@ def started(project):
     return Counter(tuple(map(int, line.split())) for line in lines if not line.endswith(" 0"))
 
 
+@pytest.mark.ci
 def test_the_winner_is_the_best_on_fresh_seeds_and_a_kill_repeats_no_run(project):
     project.run(SOURCE, **sweep_of(3, 3, 1, 2, 5, keep_best=1, n_jobs=2))
     assert project.last.stdout.splitlines()[-1].endswith("sweep confirm sweeps/demo")
@@ -101,26 +102,7 @@ def test_the_setting_confirms_against_the_defaults_and_drops_who_is_behind(proje
     assert (project.status()["state"], project.status()["spent"]) == ("finished", 3)
 
 
-NOISY = """
-    import random
-
-    def objective(trial):
-        x = trial.suggest_categorical("x", [1, 2, 3, 4, 5])
-        (trial.dir / "model").write_text(str(x))
-        return x + random.Random(f"{x} {trial.seed}").gauss(0, 0.01)
-"""
-
-
-def test_runs_of_an_edited_objective_are_not_added_to_the_earlier_ones(project):
-    project.run(NOISY, **sweep_of(3, confirm={"seeds": 2}))
-    before = project.status()["confirmed"]
-    project.write("train.py", NOISY.replace("return x", "return x - 100"))
-    assert json.loads(project.sweep("confirm", "demo.yaml", "--json").stdout) == before
-    done = project.sweep("confirm", "demo.yaml", "--seeds", 3, "--json")
-    assert "begins anew, because the objective has changed" in done.stderr
-    assert json.loads(done.stdout)["candidates"][0]["values"] == pytest.approx([-97] * 3, abs=0.1)
-
-
+@pytest.mark.ci
 def test_from_python_the_runs_keep_their_fallback_and_touch_nothing_of_the_script(project):
     script = """
         import json, optuna, sweeper

@@ -22,7 +22,7 @@ def as_float32(value):
     return struct.unpack("f", struct.pack("f", value))[0]
 
 
-@pytest.mark.parametrize("examples", [200, 297])
+@pytest.mark.parametrize("examples", [200, pytest.param(297, marks=pytest.mark.ci)])
 def test_error_rates_that_tie_on_several_seeds_get_their_verdict(sweeps, capsys, examples):
     def curve(x, trial):
         is_tied = trial.number < 12

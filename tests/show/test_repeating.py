@@ -12,8 +12,11 @@ from pathlib import Path
 import pytest
 
 from sweeper.access.reading import read_study
+from sweeper.analysis.answer import pick_trial
 from sweeper.views.repeat import describe_repeat
 from tests.project import REPOSITORY
+
+pytestmark = pytest.mark.filterwarnings("ignore:Choices for a categorical")
 
 AWKWARD = 'it\'s "$HOME" `id` $(id) \\n *!\nFILE\nREPEAT'
 
@@ -59,9 +62,10 @@ def paste(project, text, *, status=0, **env):
     return done.stderr if status else done.stdout.split()[-1]
 
 
-def assert_repeats(project, *which, study="sweeps/demo", **env):
+def assert_repeats(project, number="best", study="sweeps/demo", **env):
     before = contents(project.path / study)
-    shown = json.loads(project.sweep("show", study, *which, "--json").stdout)
+    snapshot = read_study(project.path / study)
+    shown = describe_repeat(snapshot, pick_trial(snapshot, number))
     assert float(paste(project, shown["script"], **env)) == shown["values"][0]
     assert contents(project.path / study) == before
     return shown
@@ -110,6 +114,7 @@ def test_a_command_is_repeated_in_a_new_folder(awkward):
     assert "has been edited" in awkward.sweep("show", "sweeps/demo").stderr
 
 
+@pytest.mark.ci
 def test_a_config_file_is_repeated_as_the_trial_had_it(awkward):
     script = """
         import sys
@@ -152,6 +157,7 @@ OBJECTIVE = f"""
 """
 
 
+@pytest.mark.ci
 def test_an_objective_is_called_with_its_parameters(awkward):
     space = {"width": [AWKWARD]}
     kinds = [{"kind": kind} for kind in ([1, 2], "dict", AWKWARD)]
@@ -161,6 +167,7 @@ def test_an_objective_is_called_with_its_parameters(awkward):
         assert assert_repeats(awkward, number)["objective"] == "train.py:objective"
 
 
+@pytest.mark.ci
 def test_a_script_that_makes_its_sweep_gives_one_trial_and_starts_no_sweep(awkward):
     sweep = """
     import functools, sys
@@ -179,6 +186,7 @@ def test_a_script_that_makes_its_sweep_gives_one_trial_and_starts_no_sweep(awkwa
     assert (shown["language"], float(value)) == ("python", shown["values"][0])
 
 
+@pytest.mark.ci
 def test_a_hydra_multirun_is_repeated_as_a_single_run(awkward):
     pytest.importorskip("hydra")
     application = """
@@ -293,19 +301,22 @@ def test_the_commit_and_changes_bring_the_code_back_without_secrets(awkward, mon
     assert not (clone / "old.py").exists()
 
 
-@pytest.mark.parametrize("git", ["missing", "hanging"])
+@pytest.mark.parametrize("git", ["missing", pytest.param("hanging", marks=pytest.mark.ci)])
 def test_a_sweep_needs_no_git_and_does_not_wait_for_it(project, monkeypatch, git):
+    project.config("def objective(trial): return 1", n_trials=1)
     if git == "hanging":
         project.write("bin/git", f"#!/bin/sh\nexec {shutil.which('sleep')} 1000").chmod(0o755)
     monkeypatch.setenv("PATH", str(project.path / "bin"))
-    project.config("def objective(trial): return 1", n_trials=1)
-    quick = "import sweeper.cli, sweeper.running.recording as r; r._WAIT_AT_END = 1"
-    project.python("-c", f"{quick}; sweeper.cli.main()", "start", "demo.yaml")
+    if git == "hanging":
+        quick = "import sweeper.cli, sweeper.running.recording as r; r._WAIT_AT_END = 1"
+        project.python("-c", f"{quick}; sweeper.cli.main()", "start", "demo.yaml")
+    else:
+        project.sweep("start", "demo.yaml")
     shown = json.loads(project.sweep("show", "sweeps/demo", "--json").stdout)
     assert (shown["git"], shown["values"]) == (None, [1])
 
 
-@pytest.mark.parametrize("format", ["format-1", "format-2"])
+@pytest.mark.parametrize("format", ["format-1", pytest.param("format-2", marks=pytest.mark.ci)])
 def test_a_study_of_an_earlier_format_gets_what_can_be_said(project, format):
     shutil.copytree(REPOSITORY / "tests/study" / format, project.path, dirs_exist_ok=True)
     shown = json.loads(project.sweep("show", "study", "--json").stdout)
@@ -318,7 +329,8 @@ def test_a_study_of_an_earlier_format_gets_what_can_be_said(project, format):
 
 
 @pytest.mark.parametrize(
-    ("mask", "seen"), [({}, "0,1"), ({"CUDA_VISIBLE_DEVICES": "5,3,4"}, "5,3")]
+    ("mask", "seen"),
+    [pytest.param({}, "0,1", marks=pytest.mark.ci), ({"CUDA_VISIBLE_DEVICES": "5,3,4"}, "5,3")],
 )
 def test_a_repeat_sees_as_many_gpus_as_its_trial(awkward, monkeypatch, mask, seen):
     shutil.copytree(REPOSITORY / "tests/study/format-2", awkward.path, dirs_exist_ok=True)

@@ -102,6 +102,7 @@ def test_only_the_holder_of_the_token_gets_anything_and_only_from_the_studies(pr
     assert "text" not in shown and "leads out of the study's folder" in shown["note"]
 
 
+@pytest.mark.ci
 def test_an_update_holds_what_changed_and_a_new_study_in_the_same_place_comes_whole(project):
     server = Server(project, "--port", 0)
     assert server.json("/api/studies")["studies"] == []

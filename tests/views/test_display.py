@@ -60,6 +60,7 @@ class Terminal:
         return text
 
 
+@pytest.mark.ci
 def test_a_terminal_shows_running_trials_below_ended_ones_and_status_shows_the_same(project):
     project.config(OBJECTIVE, n_trials=3, pruner="none")
     hold = project.write("hold", "")
@@ -83,6 +84,7 @@ def test_a_terminal_shows_running_trials_below_ended_ones_and_status_shows_the_s
     assert terminal.screen.title == ""
 
 
+@pytest.mark.ci
 def test_no_color_keeps_the_picture_and_what_a_callback_prints_stays(project):
     project.write("train.py", OBJECTIVE)
     project.write(

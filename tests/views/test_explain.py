@@ -89,7 +89,9 @@ def test_under_a_budget_the_one_parameter_that_matters_is_found(sweeps, capsys):
     assert "What matters: lr (" in summary and "sweep explain sweeps/demo\n" in summary
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "seed", [0, pytest.param(1, marks=pytest.mark.ci), pytest.param(2, marks=pytest.mark.ci)]
+)
 def test_a_few_trials_show_one_clear_effect_among_many_parameters(sweeps, seed):
     space = dict.fromkeys("abcdefgh", UNIT)
     sweeps.run(lambda trial: trial.params["e"], space=space, n_trials=10, seed=seed, **AT_RANDOM)
@@ -97,6 +99,7 @@ def test_a_few_trials_show_one_clear_effect_among_many_parameters(sweeps, seed):
     assert parameters["e"]["importance"] > 0.7 and parameters["e"]["good"][1] < 0.7
 
 
+@pytest.mark.ci
 def test_the_gain_is_in_the_units_that_the_objective_returns(sweeps):
     def gain(returned):
         run = sweeps.sweeper(training(4, returned), space=SPACE, budget="7x", max_step=4)
@@ -176,6 +179,7 @@ def test_a_range_is_widened_only_to_values_that_make_sense(bounds, edge, end):
     assert further(bounds, edge) == end
 
 
+@pytest.mark.ci
 def test_trials_from_before_a_change_of_the_space_still_count(sweeps):
     def objective(trial):
         return lr_loss(trial.params["lr"])
@@ -191,6 +195,7 @@ def test_trials_from_before_a_change_of_the_space_still_count(sweeps):
     assert pasted().keys() == second.keys() and pasted()["act"].values == ("gelu", "relu")
 
 
+@pytest.mark.ci
 def test_blown_up_trials_count_as_the_worst_and_suggested_ranges_can_be_pasted(sweeps):
     def objective(trial):
         x = trial.suggest_float("x", 0, 10)

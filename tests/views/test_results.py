@@ -1,6 +1,7 @@
 import csv
 import json
 
+from sweeper.views.status import status_json
 from tests.project import wait_until
 
 
@@ -64,13 +65,10 @@ def test_a_sweep_hands_over_its_results_while_it_runs_and_at_its_end(project):
     assert project.sweep("status", "demo.yaml").stdout == summary
 
 
-def test_several_objectives_hand_over_the_pareto_front(project):
-    project.run(
-        "def objective(trial): return trial.number, [1, 0, 2][trial.number]",
-        direction=["minimize", "maximize"],
-        n_trials=3,
-    )
-    front = json.loads((project.path / "sweeps/demo/best.json").read_text())
-    assert front == project.status()["pareto"]
+def test_several_objectives_hand_over_the_pareto_front(sweeps, capsys):
+    directions = ["minimize", "maximize"]
+    sweeps.run(lambda t: (t.number, [1, 0, 2][t.number]), direction=directions, n_trials=3)
+    front = json.loads((sweeps.folder / "best.json").read_text())
+    assert front == status_json(sweeps.study)["pareto"]
     assert [result["number"] for result in front] == [0, 2]
-    assert "Pareto front: 2 trials (minimize, maximize)" in project.last.stdout
+    assert "Pareto front: 2 trials (minimize, maximize)" in capsys.readouterr().out

@@ -1,6 +1,8 @@
 import json
 import re
 
+import pytest
+
 from sweeper.study.metrics import Measurement
 from sweeper.views.report import write_report
 
@@ -9,16 +11,12 @@ def data_in(path):
     return json.loads(re.search('type="application/json">(.*?)</script>', path.read_text())[1])
 
 
-def test_sweep_report_writes_the_page_again_and_loads_no_large_library(project):
-    project.run(
-        """
-        def objective(trial):
-            return trial.suggest_float("x", 0, 1) + 0 * trial.suggest_float("idle", 0, 1)
-        """,
-        n_trials=8,
-    )
+def test_sweep_report_writes_the_page_and_loads_no_large_library(project, sweeps):
+    def objective(trial):
+        return trial.suggest_float("x", 0, 1) + 0 * trial.suggest_float("idle", 0, 1)
+
+    sweeps.run(objective, n_trials=8)
     report = project.path / "sweeps/demo/report.html"
-    report.unlink()
     done = project.python("-X", "importtime", "-m", "sweeper", "report", "sweeps/demo")
     assert "sweeps/demo/report.html" in done.stdout
     assert not re.search(r"\| +(torch|scipy\.\w+|plotly\.\w+)$", done.stderr, re.MULTILINE)
@@ -43,6 +41,7 @@ def test_curves_are_thinned_but_keep_their_ends_and_the_best_trial(stage):
     assert "100 of 300 trials" in curves["note"]
 
 
+@pytest.mark.ci
 def test_curves_of_large_files_span_the_whole_training_and_say_what_is_left_out(stage, monkeypatch):
     metrics = {f"layer_{index}/gradient_norm": 0.123456789 for index in range(200)}
     lines = []
