@@ -53,7 +53,7 @@ def the_answer(sweeps, returned):
         assert each.best_trials == [each.best_trial]
     page = answer_data(study)
     assert (page["number"], page["value"], page["params"]) == (number, value, params)
-    assert (page["isSingleRun"], page["interval"]) == ("seeds" not in best, best.get("interval"))
+    assert (page["seeds"], page["interval"]) == (best.get("seeds"), best.get("interval"))
     assert results_data(study)["leaders"] == [number]
     assert float((sweeps.folder / "best/model").read_text()) == params["x"]
     if status_json(study)["confirmed"]:

@@ -41,6 +41,12 @@ def test_one_finalist_may_have_no_randomness(sweeps):
     assert read_confirmed(sweeps.study).to_json()["verdict"] == "better"
 
 
+def test_a_winner_and_defaults_that_never_vary_get_no_certainty(sweeps, capsys):
+    sweeps.run(training(lambda x, trial: [x + (x == 2) * trial.seed / 1e9]), **SEARCH)
+    told = capsys.readouterr().out
+    assert "Both gave the same value on every seed" in told and "ignores" not in told
+
+
 @pytest.mark.parametrize(
     ("curve", "runs"),
     [

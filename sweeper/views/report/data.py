@@ -134,7 +134,6 @@ def answer_data(study: StudySnapshot) -> dict[str, Any] | None:
         "params": _cells(best.trial.params),
         "value": cell(best.value),
         "interval": best.interval and [cell(end) for end in best.interval],
-        "isSingleRun": best.seeds is None,
         "seeds": best.seeds,
         "verdict": answer.verdict and answer.verdict.result.comparison.verdict,
     }

@@ -86,6 +86,7 @@ function studySections(study) {
     plot("confirmation", "Finalists on fresh seeds", confirmationFigure, {
       isShown: () => study.data.confirmed,
     }),
+    text("explanation", explanationCard, true),
     plot("history", "Optimisation history", historyFigure, { choices: objectives }),
     plot("curves", "Learning curves", curvesFigure, { choices: () => [study.curves] }),
     text("running", runningCard, true),
@@ -96,7 +97,6 @@ function studySections(study) {
       wide: true,
     }),
     plot("parallel", "Parallel coordinates", parallelFigure, { choices: objectives, wide: true }),
-    text("explanation", explanationCard, true),
     plot("importance", "Parameter importance", importanceFigure, {
       choices: objectives,
       isShown: () => !study.isConfirmation,
