@@ -29,7 +29,7 @@ from sweeper_workers.protocol.wire import Channel, Message
 from sweeper_workers.supervisor.supervisor import Supervisor
 from sweeper_workers.system import pages, processes, signals
 from sweeper_workers.system.processes import Child
-from sweeper_workers.trial import shutdown
+from sweeper_workers.trial import loading, shutdown, switches
 
 _KILL_INTERVAL = 0.05
 _WHILE_IMPORTING: EnvChanges = {
@@ -71,7 +71,7 @@ class ForkServer:
             if isinstance(order, AddSupervisor):
                 self._add_supervisor(self._launcher.descriptors.popleft())
             elif isinstance(order, UseHugePages):
-                pages.use_huge_pages()
+                self._settle()
             elif isinstance(order, Imports):
                 with collector_paused():
                     self._is_safe_to_fork = self._is_safe_to_fork and self._preloader.load(order)
@@ -83,6 +83,14 @@ class ForkServer:
                 self._wakeup.close()
                 self._wakeup = signals.child_wakeup()
                 self._launcher.send(Preloading(library=None))
+
+    def _settle(self) -> None:
+        """Do once what each trial would otherwise repeat, and make this process cheap to fork."""
+        with contextlib.suppress(Exception):  # The trial meets the error again, and reports it.
+            loading.compile_ahead(self._setup.job.objective)
+        switches.seed_ahead()
+        gc.freeze()
+        pages.use_huge_pages()
 
     def _add_supervisor(self, descriptor: int) -> None:
         if not self._is_safe_to_fork:

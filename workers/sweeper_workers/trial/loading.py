@@ -12,7 +12,8 @@ import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import ModuleType
+from pathlib import Path
+from types import CodeType, ModuleType
 from typing import Any, BinaryIO
 
 from sweeper_workers.protocol.job import HYDRA_APPLICATION, Pickled, Reference
@@ -92,8 +93,19 @@ def _import_file(reference: Reference) -> ModuleType:
     assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     # Cached bytecode would miss an edit that kept the file's size and its second.
-    exec(loader.source_to_code(loader.get_data(reference.file), reference.file), vars(module))
+    exec(_compiled(Path(reference.file).read_bytes(), reference.file), vars(module))
     return module
+
+
+def compile_ahead(objective: object) -> None:
+    """This runs none of the user's code, and its result is used only if the file stays as it is."""
+    if isinstance(objective, Reference) and objective.file:
+        _compiled(Path(objective.file).read_bytes(), objective.file)
+
+
+@functools.lru_cache(maxsize=1)
+def _compiled(source: bytes, file: str) -> CodeType:
+    return compile(source, file, "exec", dont_inherit=True)
 
 
 def _adopt_script(path: str) -> tuple[Any, dict[str, Any]]:

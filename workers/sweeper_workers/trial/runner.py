@@ -79,6 +79,7 @@ class Runner:
         self._signals = signals.Wakeup()
         processes.in_forked_children(self._in_forked_child)
         self._connection.open()
+        switches.seed_ahead()
         shutdown.disown_inherited()
         self._last_inherited = next(reversed(sys.modules))
         self._gauge = memory.Gauge(self._pid)

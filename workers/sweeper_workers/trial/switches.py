@@ -57,6 +57,12 @@ def apply(switches: Switches, seed: int, gpu_share: float | None, watch: ImportW
         watch.when_imported("torch", sitecustomize.hold_to_share)
 
 
+def seed_ahead() -> None:
+    """Make the real seeding quick. The first in a process has torch read its own source files."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+
+
 def _format_of(formatter: logging.Formatter | None) -> str:
     text = formatter._fmt if formatter else "%(message)s"
     return text if text and "%(" in text else logging.BASIC_FORMAT
