@@ -13,7 +13,7 @@ demo: $(VENV)/.installed
 	$(BIN)/sweep start configs/quickstart.yaml --fresh
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -q -n 4 -m "not slow and not ci"
+	$(BIN)/pytest -q -n 4 --dist worksteal -m "not slow and not ci"
 
 test-slow: $(VENV)/.installed-all
 	$(BIN)/pytest -q -n 4 -m slow --ignore tests/cluster --ignore tests/slurm
@@ -27,7 +27,7 @@ KEY_TESTS = tests/coordinator/test_budget.py tests/ui/test_page.py tests/views/r
 	tests/study/test_shared_database.py tests/test_package.py
 
 test-ci: $(VENV)/.installed-all
-	$(BIN)/pytest -q -n 4 -m "ci and not slow"
+	$(BIN)/pytest -q -n 4 --dist worksteal -m "ci and not slow"
 	$(BIN)/pytest -q -n 4 -m slow $(KEY_TESTS)
 	.ci/slurm $(BIN)/pytest -q -n 3 -m slow tests/slurm --ignore tests/slurm/test_sites.py || test $$? = 77
 	.ci/loopback $(BIN)/pytest -q -m slow tests/cluster/test_trials.py || test $$? = 77

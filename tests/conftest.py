@@ -19,7 +19,7 @@ providers.is_local_module_file = lambda _: False
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
 
-@pytest.fixture(params=["fork", "spawn"])
+@pytest.fixture(params=["fork", pytest.param("spawn", marks=pytest.mark.ci)])
 def start_method(request):
     return request.param
 

@@ -67,19 +67,28 @@ class Project:
 
     def python(self, *arguments, status=0, **options):
         """Runs Python to its end. `status` is the exit status expected, or None for any."""
-        if "input" not in options:
-            options.setdefault("stdin", subprocess.DEVNULL)
-        command = [sys.executable, *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
+        arguments = list(map(str, arguments))
+        if preimported.can_run(arguments, options):
+            done = self._run_preimported(arguments, options)
+        else:
+            if "input" not in options:
+                options.setdefault("stdin", subprocess.DEVNULL)
+            command = [sys.executable, *arguments]
+            done = subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
         assert status in (None, done.returncode), f"{done.returncode}\n{done.stdout}{done.stderr}"
         return done
 
+    def _run_preimported(self, arguments, options):
+        out, err = (self.path.parent / f"command.{end}" for end in ("out", "err"))
+        with out.open("w") as stdout, err.open("w") as stderr:
+            self._started.append(
+                process := preimported.Process(arguments, stdout, stderr, **options)
+            )
+        status = process.wait(280)
+        return subprocess.CompletedProcess(arguments, status, out.read_text(), err.read_text())
+
     def sweep(self, *arguments, status=0, **options):
-        if options or not preimported.is_usable():
-            return self.python("-m", "sweeper", *arguments, status=status, **options)
-        done = preimported.run(list(map(str, arguments)), self.path.parent)
-        assert status in (None, done.returncode), f"{done.returncode}\n{done.stdout}{done.stderr}"
-        return done
+        return self.python("-m", "sweeper", *arguments, status=status, **options)
 
     def run(self, source=None, /, *, status=0, **settings):
         """Writes a config and sweeps it. Returns the trials as `sweep status --json` has them."""
@@ -89,10 +98,14 @@ class Project:
     def background(self, *arguments, **options):
         """Starts Python in a session of its own. `.output()` is what it has printed so far."""
         log = self.path.parent / f"background-{len(self._started)}.log"
+        arguments = list(map(str, arguments))
         with log.open("wb") as file:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
-            command = [sys.executable, *map(str, arguments)]
-            process = subprocess.Popen(command, start_new_session=True, **streams | options)
+            if preimported.can_run(arguments, options):
+                process = preimported.Process(arguments, file, file, **options)
+            else:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file} | options
+                command = [sys.executable, *arguments]
+                process = subprocess.Popen(command, start_new_session=True, **streams)
         process.output = lambda: log.read_text(errors="replace")
         self._started.append(process)
         return process
@@ -117,9 +130,11 @@ class Project:
 
     def processes(self):
         """All that this test has started, however indirectly, and that is still alive."""
-        found = []
+        # The system shows a fork of the preimported process with that process's environment.
+        found, own = [], {process.pid for process in self._started if process.poll() is None}
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.pid != os.getpid() and process.environ().get(MARKER) == str(self.path):
+                is_marked = process.pid in own or process.environ().get(MARKER) == str(self.path)
+                if is_marked and process.pid != os.getpid():
                     found.append(process)
         return found

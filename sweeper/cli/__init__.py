@@ -1,6 +1,8 @@
 """The `sweep` command: its arguments. What it does is imported late, so that `--help` is quick."""
 
+import atexit
 import contextlib
+import gc
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -258,6 +260,9 @@ def _detached() -> "tuple[View]":
 
 
 def main() -> None:
+    # Looking for garbage as often as Python does would take a quarter of the time of the imports.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     with reporting_errors():
         app(prog_name="sweep")
 

@@ -1,3 +1,6 @@
+import pytest
+
+
 def test_a_limit_runs_finally_blocks_and_holds_against_a_trial_that_carries_on(project):
     source = """
         import time
@@ -21,6 +24,7 @@ def test_a_limit_runs_finally_blocks_and_holds_against_a_trial_that_carries_on(p
         assert (project.path / trial["dir"] / "cleaned").exists()
 
 
+@pytest.mark.ci
 def test_any_sign_of_life_holds_off_a_stall_and_loading_is_not_counted(project):
     source = """
         import threading, time
@@ -76,6 +80,7 @@ def test_trial_memory_counts_the_whole_tree_and_shared_pages_once(project, start
     assert "200.00 MiB" in growing["reason"]
 
 
+@pytest.mark.ci
 def test_trial_memory_counts_preloaded_data_once_a_trial_writes_to_it(project):
     project.write("data.py", "ROWS = bytearray(b'x') * 2**28")
     source = """
@@ -92,6 +97,7 @@ def test_trial_memory_counts_preloaded_data_once_a_trial_writes_to_it(project):
     assert reading["peak_host_memory"] < 2**24
 
 
+@pytest.mark.ci
 def test_a_timeout_names_its_line_after_every_signal_handler_was_restored(project):
     source = """
         import signal, time
@@ -110,6 +116,7 @@ def test_a_timeout_names_its_line_after_every_signal_handler_was_restored(projec
     assert "cleaned up" in project.log(0)
 
 
+@pytest.mark.ci
 def test_a_stop_that_lands_in_a_finalizer_still_runs_finally_blocks(project):
     source = """
         import time

@@ -80,6 +80,7 @@ def test_logs_follows_a_trial_until_it_ends(project):
     assert follower.output().endswith(" last\n")
 
 
+@pytest.mark.ci
 def test_a_study_made_from_python_says_how_to_try_a_trial_from_python(project):
     start = (
         "from sweeper import Sweeper\nobjective = lambda trial: 1 / trial.suggest_int('x', 0, 1)\n"

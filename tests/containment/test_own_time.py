@@ -33,7 +33,9 @@ ASKS_AFTER_GO = """
 LIMITS = {"n_trials": 1, "trial_timeout": LIMIT, "stall_timeout": LIMIT}
 
 
-@pytest.mark.parametrize("suspended", ["coordinator", "everything"])
+@pytest.mark.parametrize(
+    "suspended", [pytest.param("coordinator", marks=pytest.mark.ci), "everything"]
+)
 def test_a_suspended_sweep_uses_up_no_limit(project, suspended):
     project.config(ASKS_AFTER_GO, **LIMITS)
     sweep = project.start()
@@ -49,6 +51,7 @@ def test_a_suspended_sweep_uses_up_no_limit(project, suspended):
     assert [(t["outcome"], t["attempts"]) for t in project.trials()] == [("complete", 1)]
 
 
+@pytest.mark.ci
 def test_a_commands_own_child_is_excused_while_it_waits(project):
     script = "import time; from sweeper_workers.trial.client import current_client\n"
     script += "client = current_client(); open('began', 'w')\n"
@@ -69,6 +72,7 @@ def test_a_commands_own_child_is_excused_while_it_waits(project):
     assert sweep.wait() == 0, sweep.output()
 
 
+@pytest.mark.ci
 def test_a_slow_import_is_excused_but_an_endless_loop_of_questions_is_not(project, monkeypatch):
     library = project.write("../site-packages/slow.py", f"import time; time.sleep({1.5 * LIMIT})")
     monkeypatch.setenv("PYTHONPATH", str(library.parent.resolve()), prepend=os.pathsep)

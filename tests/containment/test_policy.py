@@ -1,4 +1,5 @@
 import optuna
+import pytest
 
 import sweeper
 
@@ -40,6 +41,7 @@ def test_a_typo_stops_the_sweep_and_its_traceback_is_shown_once(project):
     assert "max_failures" in shown
 
 
+@pytest.mark.ci
 def test_failures_of_any_kind_stop_a_sweep_that_never_succeeds(project):
     trials = project.run("objective = lambda trial: float('nan')", status=1, max_failures=2)
     assert [trial["outcome"] for trial in trials] == ["diverged"] * 8
@@ -61,6 +63,7 @@ def test_the_summary_groups_failures_by_cause(project):
     assert "sweeps/demo/trials/0006/output.log" in summary
 
 
+@pytest.mark.ci
 def test_the_sampler_learns_to_avoid_what_fails_late(project):
     source = """
         def objective(trial):

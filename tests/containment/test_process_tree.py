@@ -1,4 +1,5 @@
 import psutil
+import pytest
 
 from tests.project import wait_until
 
@@ -87,6 +88,7 @@ def test_a_dead_supervisor_or_fork_server_is_replaced_at_no_trials_cost(project,
     assert [(t["outcome"], t["attempts"]) for t in project.trials()] == [("complete", 2)] * 2
 
 
+@pytest.mark.ci
 def test_a_trial_outlives_its_fork_server_but_is_given_up_if_it_keeps_losing_its_supervisor(
     project,
 ):

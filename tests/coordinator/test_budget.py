@@ -87,6 +87,7 @@ def test_a_budget_pauses_trials_continues_the_best_and_can_be_extended(project):
     assert [trial["params"] for trial in extended].count({"x": 0.99}) == 1
 
 
+@pytest.mark.ci
 def test_a_kill_loses_neither_paused_trials_nor_the_count_of_steps(project):
     project.config(TRAINING, budget="6x", n_jobs=2, defaults={"x": 0.1}, **SETTINGS)
     project.write("hold", "")

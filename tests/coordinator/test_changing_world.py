@@ -38,6 +38,7 @@ def test_a_study_whose_folder_was_renamed_resumes_from_there(project):
     assert outcomes(project, "sweeps/other") == ["complete"] * 3
 
 
+@pytest.mark.ci
 def test_an_error_of_the_system_is_one_line_and_the_study_resumes(project):
     project.config(HELD, n_trials=3)
     with holding(project, project.start, 0) as sweep:
@@ -50,6 +51,7 @@ def test_an_error_of_the_system_is_one_line_and_the_study_resumes(project):
     assert outcomes(project) == ["complete"] * 3
 
 
+@pytest.mark.ci
 def test_a_sweep_outlasts_a_cleaned_temporary_folder_a_broken_file_and_a_tell(project):
     project.config(HELD, n_trials=4)
     source = Path("train.py").read_text()

@@ -83,6 +83,7 @@ def test_reports_that_a_kill_kept_from_the_storage_are_recovered(project):
     assert list(load_study("sweeps/demo").trials[0].intermediate_values) == list(range(50))
 
 
+@pytest.mark.ci
 def test_a_signal_does_not_hide_a_callbacks_exception(project):
     source = """
         import os, signal, sweeper

@@ -53,6 +53,7 @@ def test_a_seeded_sweep_draws_what_optuna_draws(sweep):
     assert params_of(ours) == params_of(plain)
 
 
+@pytest.mark.ci
 def test_a_changed_grid_counts_the_points_that_are_left(sweep, capsys):
     sweep("declared", name="grid", sampler="grid", space={"a": {"low": 1, "high": 3}})
     sweep("declared", name="grid", sampler="grid", space={"a": {"low": 3, "high": 4}}, quiet=False)

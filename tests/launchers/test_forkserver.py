@@ -43,21 +43,22 @@ def noted(key):
     return [trial.user_attrs[key] for trial in load_study("sweeps/demo").trials]
 
 
-@pytest.mark.parametrize("switch", ["enable", "disable"])
-def test_an_import_leaves_the_garbage_collector_as_it_was(project, install, switch):
-    install("lazy")
-    source = f"""
+def test_an_import_leaves_the_garbage_collector_as_it_was(project, install):
+    install("first")
+    install("second")
+    source = """
         import gc
 
         def objective(trial):
+            import first
             was_on = gc.isenabled()
-            gc.{switch}()
-            import lazy
+            gc.disable()
+            import second
             trial.set_user_attr("collects", [was_on, gc.isenabled()])
             return 0
     """
     project.run(source, n_trials=3)
-    assert noted("collects") == [[True, switch == "enable"]] * 3
+    assert noted("collects") == [[True, False]] * 3
 
 
 @pytest.mark.slow
@@ -76,6 +77,7 @@ def test_lazy_imports_are_learned_and_remembered_until_the_packages_change(proje
     ("preload", "own", "library"),
     [(["own"], [True, True], [False, True]), ("none", [False, False], [False, False])],
 )
+@pytest.mark.ci
 def test_preload_adds_the_users_modules_or_turns_it_all_off(
     project, install, preload, own, library
 ):
@@ -91,11 +93,9 @@ def test_a_preload_that_fails_stops_the_sweep_with_its_traceback(project):
     assert "data.py" in project.last.stderr and "missing.bin" in project.last.stderr
 
 
+@pytest.mark.ci
 def test_libraries_that_spoil_the_fork_server_are_left_out_and_named_once(project, install):
-    install(
-        "threaded",
-        THREAD,
-    )
+    install("threaded", THREAD)
     install("deadly", "'SWEEPER_TRIAL' in os.environ or os.abort()")
     install("dependent", "import threaded")
     install("sound")
@@ -129,11 +129,9 @@ def test_a_library_that_starts_the_cuda_driver_is_left_out(project, install):
     assert "eager initialises the CUDA driver" in project.last.stderr
 
 
+@pytest.mark.ci
 def test_an_interpreter_that_is_unfit_from_the_start_means_spawn(project, install):
-    install(
-        "sitecustomize",
-        THREAD,
-    )
+    install("sitecustomize", THREAD)
     install("library")
     project.run(objective("library"), n_trials=2)
     assert noted("library") == [False, False]
@@ -150,6 +148,7 @@ def test_variables_set_above_the_imports_reach_a_preloaded_library(project, inst
     assert cached and not any("a secret" in path.read_text() for path in cached)
 
 
+@pytest.mark.ci
 def test_a_variable_that_differs_from_trial_to_trial_is_never_stale(project, install):
     install("library")
     source = """
@@ -184,6 +183,7 @@ def can_gather_huge_pages():
     return False
 
 
+@pytest.mark.ci
 def test_a_fork_server_that_has_settled_shares_huge_pages_but_no_writes(project):
     if not can_gather_huge_pages():
         pytest.skip("needs Linux 6.1 and free huge pages")
@@ -202,6 +202,7 @@ def test_a_fork_server_that_has_settled_shares_huge_pages_but_no_writes(project)
     assert noted("huge")[-1] > 0
 
 
+@pytest.mark.ci
 def test_new_memory_is_charged_to_the_trial_that_fills_it_and_to_no_other(project):
     project.write("data.py", "import mmap; ROWS = mmap.mmap(-1, 2**24, flags=mmap.MAP_PRIVATE)")
     source = """
@@ -225,7 +226,21 @@ def test_a_commands_own_modules_are_preloaded_from_where_it_imports_them(project
     assert trials[0]["values"] and trials[0]["values"] == trials[1]["values"]
 
 
+@pytest.mark.ci
 def test_variables_that_python_reads_at_its_start_take_effect(project):
     source = "import sys\ndef objective(trial): return sys.flags.optimize"
     [trial] = project.run(source, n_trials=1, env={"PYTHONOPTIMIZE": 1})
     assert trial["values"] == [1]
+
+
+def test_an_edit_reaches_the_next_trial_after_the_fork_server_has_compiled_the_file(project):
+    source = """
+        import pathlib
+        def objective(trial):
+            if trial.number == 7:
+                own = pathlib.Path(__file__)
+                own.write_text(own.read_text().replace("return " + "1", "return " + "2"))
+            return 1
+    """
+    trials = project.run(source, n_trials=9)
+    assert [trial["values"] for trial in trials] == [[1]] * 8 + [[2]]

@@ -163,6 +163,7 @@ def test_a_channel_keeps_what_came_before_a_garbled_message_and_says_what_was_wr
         assert ours.closed and "token" in ours.error
 
 
+@pytest.mark.ci
 def test_trials_get_one_version_of_a_library_that_is_upgraded_and_a_temporary_folder(
     project, monkeypatch
 ):

@@ -163,10 +163,11 @@ def test_a_seed_gives_the_same_draws_whether_libraries_were_preloaded_or_not(pro
             assert trial.seed == 5
             return random.random() + numpy.random.random() + torch.rand(1).item()
     """
-    trials = project.run(source, n_trials=3, seed=5)
+    trials = project.run(source, n_trials=7, seed=5)
     assert len({trial["values"][0] for trial in trials}) == 1
 
 
+@pytest.mark.ci
 def test_cores_are_shared_out_unless_the_user_has_chosen(project, monkeypatch):
     source = "import os\ndef objective(trial): return int(os.environ['OMP_NUM_THREADS'])"
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):

@@ -11,12 +11,16 @@ from pathlib import Path
 from typing import Any
 
 # The working directory leaves the path first, so that a user's random.py cannot shadow ours.
+# Looking for garbage would take a fifth of the time of the import.
 _BOOT = """\
-import sys
+import gc, sys
+gc.disable()
 sys.path[:] = path = [entry for entry in sys.path if entry]
 sys.path.append(sys.argv[1])
 from sweeper_workers.main import main
 sys.path.pop()
+gc.freeze()
+gc.enable()
 main(*sys.argv[2:])
 """
 
