@@ -71,6 +71,6 @@ def _basis(study: StudySnapshot, explanation: Explanation) -> str:
 
 
 def _how_to_go_on(study: StudySnapshot) -> str:
-    if study.in_python:
-        return "# For the next sweep, give Sweeper this as `space`, and run it with fresh=True."
-    return "# For the next sweep, put this in the config, and start it with --fresh."
+    where = "give Sweeper this as `space`" if study.in_python else "put this in the config"
+    limit = "budget" if study.budget else "n_trials"
+    return f"# For the next sweep, {where} and raise `{limit}`. The study keeps its trials."

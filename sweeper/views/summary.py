@@ -33,7 +33,7 @@ from sweeper.views.exports import BEST_JSON, BEST_LINK, TRIALS_CSV
 
 _MOST_LISTED = 10
 _FILES = {
-    f"{BEST_LINK}/": "what the best trial saved in trial.dir",
+    f"{BEST_LINK}/": "the files that the best trial saved",
     BEST_JSON: "the best values and parameters",
     TRIALS_CSV: "a row for each trial",
     "report.html": "plots, for a browser",
@@ -238,5 +238,9 @@ def _files(study: StudySnapshot, answer: Answer) -> Iterator[Text]:
     folder = study.folder.path
     yield Text.assemble(("Files", "bold"), f" in {printable(shown(folder))}")
     files = dict(_FILES)
-    files[f"{BEST_LINK}/"] += ", on the best of its fresh seeds" if answer.verdict else ""
+    if any((folder / BEST_LINK).glob("*")):
+        files[f"{BEST_LINK}/"] += ", on the best of its fresh seeds" if answer.verdict else ""
+    else:
+        own = "{trial_dir}" if study.settings.get("command") else "trial.dir"
+        files[f"{BEST_LINK}/"] = f"empty; a model saved outside {own} may be another trial's"
     yield from event_lines.aligned([each for each in files.items() if (folder / each[0]).exists()])

@@ -327,8 +327,9 @@ def test_a_trial_that_feeds_on_another_does_not_count_and_the_first_is_kept(
     assert outcomes(trials) == ["complete", "doubted", "complete", "complete"]
 
 
-def test_trials_that_share_a_checkpoint_side_by_side_both_do_not_count(sweeps):
-    told = sweeps.doubt(reading("best.pt", inherited=False), space=X, n_trials=3, n_jobs=3)
+@pytest.mark.parametrize("path", ["best.pt", "model.pt"])
+def test_trials_that_share_a_checkpoint_side_by_side_both_do_not_count(sweeps, path):
+    told = sweeps.doubt(reading(path, inherited=False), space=X, n_trials=3, n_jobs=3)
     assert "trial 1 and trial 2 ran side by side" in told
     assert outcomes(sweeps.study.trials)[1:] == ["doubted"] * 2
 
@@ -361,6 +362,21 @@ def sharing(path, *, written_at, steps, reads_back):
         return value
 
     return objective
+
+
+def test_a_model_that_the_first_trials_download_side_by_side_stops_nothing(sweeps):
+    began = time.time()
+
+    def objective(trial):
+        yield 10
+        value = yield from trial.train([falling(trial.params["x"], n + 1) for n in range(3)])
+        read = wire.FileRead(
+            path="model.bin", written=began + 9, is_inherited=trial.number > 1, is_replaced=False
+        )
+        trial.ask(wire.FilesUsed(reads=(read,)))
+        return value
+
+    assert outcomes(sweeps.run(objective, space=X, n_trials=4, n_jobs=2)) == ["complete"] * 4
 
 
 @pytest.mark.parametrize(("steps", "reads_back"), [(1, True), (3, False)])

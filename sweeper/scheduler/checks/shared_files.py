@@ -25,7 +25,9 @@ _OF_A_TRAINING = re.compile(
 """What training writes as it goes. A download, such as checkpoints/resnet.pth, does not match."""
 _CHECKPOINT = re.compile(r"(?i)(?<![a-z])(ckpt|checkpoint)(?![a-z])[^/]*$")
 """A training may have written such a file, but pretrained weights have these names too."""
-_MODEL = re.compile(r"(?i)(model|weights|policy|agent)[^/]*$|\.zip$")
+_MODEL = re.compile(r"(?i)(model|weights|policy|agent)[^/]*$")
+_ARCHIVE = ".zip"
+"""Stable-Baselines3 saves a model as one, but a dataset often comes as one too."""
 
 
 @dataclass
@@ -48,7 +50,7 @@ class SharedFiles(p.Policy):
         self._first_start = min([began, *(t.started.timestamp() for t in own if t.started)])
         self._results = {trial.values for trial in own if trial.values}
         self._readers: dict[str, tuple[TrialId, float]] = {}
-        """By checkpoint: the latest trial that has read it, and when that trial ended."""
+        """By checkpoint or model: the latest trial that has read it, and when that trial ended."""
         self._models: dict[TrialId, str] = {}
         """The trials that have read a model that an earlier trial may have trained."""
         self._downloads: set[str] = set()
@@ -88,29 +90,30 @@ class SharedFiles(p.Policy):
     def _check(self, read: FileRead, attempt: Attempt, now: float) -> Iterator[Doubt]:
         assert attempt.trial
         id, path = attempt.trial.id, read.path
-        is_of_a_trial = read.is_inherited and read.written >= self._first_start
         if read.is_inherited and read.is_replaced:
             seen = f"{id} read {path}, which was there before it, and then wrote it anew"
             yield self._doubt(seen, path, [id])
-        elif _OF_A_TRAINING.search(path) or (
+            return
+        is_checkpoint = _OF_A_TRAINING.search(path) or (
             _CHECKPOINT.search(path) and not self._is_download(read)
-        ):
-            other, ended = self._readers.get(path, (id, now))
-            self._readers[path] = id, now
-            if not read.is_inherited:
-                self._downloads.add(path)
-            if is_of_a_trial:
-                yield self._doubt(f"{id} read {path}, which an earlier trial wrote", path, [id])
-            elif not read.is_inherited and other != id and ended > attempt.started:
-                seen = f"{other} and {id} ran side by side, and both wrote and read {path}"
-                yield self._doubt(seen, path, [other, id])
-        elif not read.is_inherited:
+        )
+        if not read.is_inherited:
             self._downloads.add(path)
-        elif is_of_a_trial and _CHECKPOINT.search(path):
+            if is_checkpoint or (_MODEL.search(path) and not self._is_download(read)):
+                other, ended = self._readers.get(path, (id, now))
+                self._readers[path] = id, now
+                if other != id and ended > attempt.started:
+                    seen = f"{other} and {id} ran side by side, and both wrote and read {path}"
+                    yield self._doubt(seen, path, [other, id])
+        elif read.written < self._first_start:
+            return
+        elif is_checkpoint:
+            yield self._doubt(f"{id} read {path}, which an earlier trial wrote", path, [id])
+        elif _CHECKPOINT.search(path):
             # Once results have differed, equal ones are a tie, and no sign of a skipped training.
             if len(self._results) == 1:
                 self._models[id] = path
-        elif is_of_a_trial and _MODEL.search(path) and path not in self._downloads:
+        elif (_MODEL.search(path) or path.endswith(_ARCHIVE)) and path not in self._downloads:
             self._models[id] = path
 
     def _is_download(self, read: FileRead) -> bool:

@@ -186,8 +186,10 @@ class Runner:
         failure = failures.describe(error)
         with contextlib.suppress(Exception):
             sys.stdout.flush()
-        with contextlib.suppress(OSError):
-            os.write(self._log, failure.traceback.encode())
+        # A stop reaches a command's trial in our own wait for it, which tells the user nothing.
+        if not (isinstance(error, Terminated) and isinstance(self._job.objective, Command)):
+            with contextlib.suppress(OSError):
+                os.write(self._log, failure.traceback.encode())
         if self._job.debug:
             failures.debug(error)
         return Result(failure=failure)
