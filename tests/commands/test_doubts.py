@@ -160,12 +160,11 @@ def test_an_edit_of_an_imported_module_is_noticed_and_no_verdict_mixes_two(proje
     assert json.loads(done.stdout)["candidates"][0]["values"] == pytest.approx([100.5] * 3, abs=0.1)
 
 
-def test_a_doubt_comes_without_a_traceback_of_sweepers_own(project):
-    source = "import time\nfor n in range(1, 9): print('quality:', n, flush=True)\ntime.sleep(60)"
-    project.write("train.py", source)
-    project.config(command="python train.py {x}", metric="quality", space=X)
-    done = project.sweep("try", "demo.yaml", status=2)
-    assert "direction" in done.stderr and "Terminated" not in done.stdout + done.stderr
+def test_a_command_that_sweeper_stops_has_no_traceback_of_sweepers_own(project):
+    [trial] = sweep_script(
+        project, "import time; time.sleep(60)", n_trials=1, trial_timeout=0.3, status=None
+    )
+    assert trial["outcome"] == "timeout" and "Terminated" not in project.log(0)
 
 
 def test_the_summary_does_not_offer_an_empty_folder_as_the_best_trials_files(project):
