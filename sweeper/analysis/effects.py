@@ -164,13 +164,18 @@ class _Slices:
 
         behind = self._behind(column, rows)
         is_good = (behind <= TOLERANCE).mean(axis=1) >= PLAUSIBLE
-        is_good[behind.mean(axis=1).argmin()] = True
+        is_good[likeliest := behind.mean(axis=1).argmin()] = True
         own = having[0][0].params[name]
         if count_choices(distribution):
             # A choice that no trial had cannot be ruled out.
             is_good |= ~np.isin(positions, rows[:, column]) | (positions == rows[0, column])
             good = tuple(value for value, kept in zip(values, is_good, strict=True) if kept)
             return Effect(distribution, good, importance, True, curve=curve)
+        # Far from all trials the curve is so unsure that any value might be good. Where poor values
+        # lie between, such a stretch would pull them all into the range, so it is left out.
+        tried = np.abs(positions[:, None] - rows[:, column]).argmin(axis=0)
+        stretches = np.where(is_good, np.cumsum(~is_good), -1)
+        is_good &= np.isin(stretches, stretches[[likeliest, *tried]])
         inside, gaps = np.flatnonzero(is_good), count_values(distribution) > len(values)
         first, last = max(inside[0] - gaps, 0), min(inside[-1] + gaps, len(values) - 1)
         bests, margin = behind.argmin(axis=0), len(values) // 20

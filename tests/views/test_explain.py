@@ -109,6 +109,19 @@ def test_the_gain_is_in_the_units_that_the_objective_returns(sweeps):
     assert 200 < gain(lambda loss: 1000 * loss + 5) / gain(lambda loss: loss) < 5000
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_an_untried_end_does_not_make_the_poor_values_before_it_good(sweeps, seed):
+    chance = random.Random(seed)
+    tried = [{"lr": 10 ** chance.uniform(-3.3, -1)} for _ in range(20)]
+
+    def objective(trial):
+        return abs(math.log10(trial.params["lr"] / 0.01)) ** 1.5 + chance.gauss(0, 0.03)
+
+    sweeps.run(objective, space={"lr": LR | {"high": 0.1}}, enqueue=tried, n_trials=20, **AT_RANDOM)
+    low, high = sweeper.explain(sweeps.folder)["parameters"]["lr"]["good"]
+    assert 0.002 < low < 0.01 < high
+
+
 def test_pure_noise_explains_nothing(sweeps):
     noise = random.Random(0)
     sweeps.run(
