@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rich.text import Text
@@ -84,6 +84,11 @@ def _width() -> int:
     return min(size_of(sys.stdout).columns, 120) - 1
 
 
+def _fitted(line: Text, width: int) -> Iterable[Text]:
+    """In a file, the line stays whole, so that `grep` finds it."""
+    return event_lines.wrapped(line, width, 4) if sys.stdout.isatty() else [line]
+
+
 def _heading(study: StudySnapshot) -> Iterator[Text]:
     short = study.n_trials is not None and study.spent < study.n_trials
     count = f"{study.spent} of {study.n_trials} trials" if short else counted(study.spent, "trial")
@@ -114,7 +119,7 @@ def _result(study: StudySnapshot, answer: Answer, width: int) -> Iterator[Text]:
                 for t in listed
             ]
         ):
-            yield event_lines.cropped(line, width)
+            yield from _fitted(line, width)
         if len(front) > len(listed):
             yield Text(f"  and {len(front) - len(listed)} more, in {BEST_JSON}", "dim")
     elif study.doubts_direction:
@@ -163,7 +168,8 @@ def _confirmation(answer: Answer, width: int) -> Iterator[Text]:
         )
         for each in result.candidates
     ]
-    yield from (event_lines.cropped(line, width) for line in event_lines.aligned(rows))
+    for line in event_lines.aligned(rows):
+        yield from _fitted(line, width)
     verdict, *others = confirmed.sentences()
     yield Text()
     is_better = confirmed.holds and result.comparison.verdict == "better"
@@ -217,8 +223,7 @@ def _failures(study: StudySnapshot, width: int) -> Iterator[Text]:
             f", {'such as' if count > 1 else 'in'} trial {example.number}",
             f": {one_line(example.record.reason)}" if example.record.reason else "",
         )
-        # In a file, a reason stays on one line, where `grep` finds it.
-        yield from event_lines.wrapped(line, width, 4) if sys.stdout.isatty() else [line]
+        yield from _fitted(line, width)
         for pointer in event_lines.where_to_look(example, study, width - 2):
             yield Text("  ") + pointer
     if others := groups[_MOST_LISTED:]:
