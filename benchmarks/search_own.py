@@ -12,7 +12,6 @@ from search_methods import Method
 
 from sweeper.config.loading import settings_from
 from sweeper.scheduler import messages as m
-from sweeper.scheduler.core import RECEIPT, SchedulerSettings
 from sweeper.scheduler.costs import Costs
 from sweeper.scheduler.ledger import Ledger
 from sweeper.scheduler.policies.budgeted import BudgetedSearch
@@ -20,6 +19,7 @@ from sweeper.scheduler.policies.enqueued import ListedTrials
 from sweeper.scheduler.policies.limits import SearchLimits
 from sweeper.scheduler.policies.pruning import Pruning
 from sweeper.scheduler.policies.sampling import SampledTrials
+from sweeper.scheduler.run_state import RECEIPT, SchedulerSettings
 from sweeper.scheduler.scheduler import Scheduler
 from sweeper.scheduler.specs import SEARCH, TrialId, TrialSpec
 from sweeper.search.sampler import CurveSampler
@@ -48,7 +48,7 @@ class Budgeted(Method):
         if defaults:
             first.insert(0, TrialSpec(DEFAULTS, defaults, may_pause=False, may_prune=False))
         search = BudgetedSearch(trainings, costs, limits, minimize=True, slots=slots)
-        policies = [limits, ListedTrials(first), Pruning(False), search, SampledTrials()]
+        policies = [limits, ListedTrials(first), Pruning(False), search, SampledTrials(limits)]
         self._scheduler = Scheduler(SchedulerSettings(max_step=task.length), policies)
         self._tell(0, m.Opened(SEARCH, "", costs.ledger))
 

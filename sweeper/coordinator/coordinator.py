@@ -410,7 +410,7 @@ class Coordinator:
             self.folder.check_not_lost()
             files.metrics = MetricsFile(store.opened.folder.trial(number).metrics)
         files.metrics.append(measurement)
-        if isinstance(message, Report) and self.scheduler.rules.objectives == 1:
+        if isinstance(message, Report) and self.scheduler.settings.objectives == 1:
             store.mirror.add_report(number, message.step, message.value, save.assignment.attempt)
         self.bus.display(events.Measured(number, measurement), save.study)
         if leak := files.leaks.see(measurement):

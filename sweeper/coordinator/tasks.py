@@ -9,7 +9,7 @@ from sweeper.coordinator.signal_queue import DrawInterrupted
 from sweeper.coordinator.trial_store import CallbackError, TrialStore
 from sweeper.errors import StorageError
 from sweeper.scheduler import messages as m
-from sweeper.scheduler.core import DISMISSAL
+from sweeper.scheduler.run_state import DISMISSAL
 from sweeper.study.layout import StudyFolder
 from sweeper_workers.protocol.messages import Reply
 

@@ -29,14 +29,13 @@ from sweeper.coordinator.drawing import Drawing
 from sweeper.coordinator.recovery import drop_replaced_reports, recover
 from sweeper.coordinator.retention import FileRetention, has_own_checkpoint, set_files_aside
 from sweeper.coordinator.trial_requests import OpenTrial, TrialRequestHandler, answer
-from sweeper.coordinator.unused_settings import UnusedSettings
 from sweeper.diagnosis import Verdict
 from sweeper.errors import ConfigError
 from sweeper.objective.globals import CarriedGlobals
 from sweeper.resources.oom_history import OomHistory
 from sweeper.scheduler import messages as m
-from sweeper.scheduler.core import RECEIPT
 from sweeper.scheduler.ledger import Ledger
+from sweeper.scheduler.run_state import RECEIPT
 from sweeper.scheduler.specs import SEARCH, TrialId, TrialSpec
 from sweeper.storage import amending, internals, storages
 from sweeper.storage.pruning_mirror import PruningMirror
@@ -94,7 +93,6 @@ class TrialStore:
         self._owner = opened.manifest.owner
         self._requests = TrialRequestHandler(self)
         self._enqueued = internals.Queue(self.study)
-        self._unused = UnusedSettings(opened.settings)
         self._next_refresh = 0.0
         self._globals_key = f"sweeper:globals:{self._owner}"
         self._stored_globals: Mapping[str, Any] = {}
@@ -317,8 +315,6 @@ class TrialStore:
         snapshot = self._describe(frozen)
         self.events.append(m.TrialStored(TrialId(self.name, trial.number), snapshot))
         self.show(events.TrialEnded(snapshot))
-        for warning in self._unused.warnings(frozen, self.study.pruner):
-            self.show(events.Notice(warning))
         try:
             self._call_back([frozen] * task.record.outcome.is_counted)
         finally:

@@ -10,6 +10,8 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
 
+from optuna.pruners import NopPruner
+
 from sweeper.access.opening import OpenStudy
 from sweeper.access.snapshot import StudySnapshot
 from sweeper.coordinator.control import ControlChannel
@@ -27,13 +29,14 @@ from sweeper.running.recording import Recording
 from sweeper.scheduler.checks.edits import EditedCode
 from sweeper.scheduler.checks.outside_state import OutsideState
 from sweeper.scheduler.checks.shared_files import SharedFiles
-from sweeper.scheduler.core import SchedulerSettings
+from sweeper.scheduler.checks.unused_settings import UnusedSettings
 from sweeper.scheduler.policies.freezing import FreezingChecks
 from sweeper.scheduler.policies.gpu_health import GpuHealth
 from sweeper.scheduler.policies.gpu_sharing import GpuSharing
 from sweeper.scheduler.policies.pruning import MinStep
 from sweeper.scheduler.policies.retries import Retries
 from sweeper.scheduler.policy import Policy
+from sweeper.scheduler.run_state import SchedulerSettings
 from sweeper.scheduler.scheduler import Scheduler
 from sweeper.storage import internals
 from sweeper.study.layout import shown, write_atomically
@@ -124,7 +127,10 @@ class Run:
         retries = Retries(settings.retries, settings.command is not None)
         min_step = MinStep(settings.min_step or 0)
         self.scheduler.policies += [self.gpus, freezing, retries, min_step, *checks, *policies]
-        self.scheduler.policies.append(OutsideState(is_command=settings.command is not None))
+        self.scheduler.policies += [
+            OutsideState(is_command=settings.command is not None),
+            UnusedSettings(settings, has_pruner=not isinstance(opened.study.pruner, NopPruner)),
+        ]
         identity, scratch = f"{opened.cwd} {program.identity}", str(opened.folder.scratch)
         context = LaunchContext(identity, version, scratch)
         with ExitStack() as stack:

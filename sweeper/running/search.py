@@ -104,7 +104,7 @@ def make_search(
         DirectionCheck(settings, study.trials, spelling=origin.setting("direction"), prunes=prunes),
         MissingMetric(settings, study.trials),
         UnreadParameters(settings),
-        SameRuns(settings, study.trials, budget.has_spare if budget else None),
+        SameRuns(study.trials, budget.has_spare if budget else None),
         AddedTrials(settings, opened.manifest.steering.added),
         ListedTrials(repeats_of_failed(settings, study) if retry_failed else ()),
         Defaults(settings, study),
@@ -146,7 +146,7 @@ def _policies_of(
             runs_after=finalists * confirm.seeds if confirm else 0,
         )
         spending = [budget, Deadline(budget)] if size.unit == "seconds" else [budget]
-    drawn: Policy = SampledTrials()
+    drawn: Policy = SampledTrials(limits)
     count_left = None
     if (listed := internals.grid_of(store.study.sampler)) or settings.is_grid:
         tried = (each.params | internals.fixed_params(each) for each in stored)

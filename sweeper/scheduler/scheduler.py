@@ -13,16 +13,12 @@ from dataclasses import replace
 
 from sweeper.scheduler import messages as m
 from sweeper.scheduler import policy as p
-from sweeper.scheduler.core import DISMISSAL, Core, SchedulerSettings
 from sweeper.scheduler.endings import Endings
 from sweeper.scheduler.pauses import Pauses
 from sweeper.scheduler.requests import Requests
+from sweeper.scheduler.run_state import DISMISSAL, RunState, SchedulerSettings
 from sweeper.scheduler.specs import Continue, TrialId, TrialSpec, Upcoming, Work
-from sweeper.scheduler.states import (
-    Attempt,
-    AttemptPhase,
-    ScheduledTrial,
-)
+from sweeper.scheduler.states import Attempt, AttemptPhase, ScheduledTrial
 from sweeper.study.record import Outcome
 from sweeper.views.events import Notice
 from sweeper_workers.protocol.orders import NotFrozen, NowFrozen
@@ -31,31 +27,30 @@ from sweeper_workers.protocol.orders import NotFrozen, NowFrozen
 class Scheduler:
     """Hands each event to the part that deals with it, and chooses the work for free slots."""
 
-    def __init__(self, rules: SchedulerSettings, policies: Sequence[p.Policy] = ()) -> None:
+    def __init__(self, settings: SchedulerSettings, policies: Sequence[p.Policy] = ()) -> None:
         self.policies = list(policies)
-        self._core = core = Core(rules, self.policies)
-        self.sweep, self.shutdown = core.sweep, core.shutdown
-        self.trials, self.attempts = core.trials, core.attempts
+        self._run = run = RunState(settings, self.policies)
+        self.sweep, self.shutdown = run.sweep, run.shutdown
+        self.trials, self.attempts = run.sweep.trials, run.attempts
         self.is_done = False
-        self._pauses = Pauses(core)
-        self._endings = Endings(core, self._pauses)
-        self._requests = Requests(core, self._pauses, self._endings)
+        self._pauses = Pauses(run)
+        self._endings = Endings(run, self._pauses)
+        self._requests = Requests(run, self._pauses, self._endings)
         self._owners: dict[str, str] = {}
         self._shown: set[str] = set()
 
     @property
-    def rules(self) -> SchedulerSettings:
-        return self._core.rules
+    def settings(self) -> SchedulerSettings:
+        return self._run.settings
 
     def handle(self, event: m.Event, now: float, wall_time: float = 0.0) -> list[m.Action]:
-        self.sweep.wall_time = wall_time
-        self.sweep.now, self._core.actions = now, []
-        self._core.tell(event)
+        self.sweep.now, self.sweep.wall_time, self._run.actions = now, wall_time, []
+        self._run.tell(event)
         match event:
             case m.IncomingRequest():
                 self._requests.take(event)
             case m.PrunerAnswered(request, reply):
-                self._core.answer_pruning(request, reply)
+                self._run.answer_pruning(request, reply)
             case m.SlotFree() if self.demand():
                 self._fill(event)
             case m.Launched(token):
@@ -71,42 +66,39 @@ class Scheduler:
             case m.Assigned(token):
                 self._on_assigned(self.attempts[token], event)
             case m.RungChosen(id, rung) if id in self.trials:
-                self._core.store(self.trials[id], self.trials[id].record.but(rung=rung))
+                self._run.store(self.trials[id], self.trials[id].record.but(rung=rung))
             case m.Steered(settings):
-                self._core.rules = replace(self._core.rules, limits=settings.limits)
-                self._core.do(m.FollowSteering(settings))
+                self._run.settings = replace(self._run.settings, limits=settings.limits)
+                self._run.do(m.FollowSteering(settings))
             case m.TaskDone():
                 self._on_task_done(event)
             case m.Signalled(number):
-                self._core.on_signal(number)
+                self._run.on_signal(number)
             case m.RuledOut() | m.Failed():
-                self._core.orders.append(event)
+                self._run.orders.append(event)
             case m.Tick(stop_requested=True) if not self.shutdown.is_draining:
                 self.shutdown.stop_requested = True
-                self._core.do(
-                    Notice("asked to stop: running trials finish, and no more start", False)
-                )
+                told = "asked to stop: running trials finish, and no more start"
+                self._run.do(Notice(told, warning=False))
         self._follow_orders()
-        for attempt in [
-            each for each in self.attempts.values() if self._endings.can_conclude(each)
-        ]:
+        for attempt in list(filter(self._endings.can_conclude, self.attempts.values())):
             self._endings.conclude(self.attempts.pop(attempt.token))
             self._follow_orders()
         if isinstance(event, m.Tick):
-            may_end = self.sweep.paused and not (self.sweep.attempts or self._core.tasks)
+            may_end = self.sweep.paused and not (self.sweep.attempts or self._run.tasks)
             self._pauses.release_what_is_due(
                 has_nothing_to_do=bool(may_end and not _first_work(self._wanted()))
             )
             self._end_if_idle()
-        return self._core.actions
+        return self._run.actions
 
     def _follow_orders(self) -> None:
-        while self._core.orders:
-            match order := self._core.orders.pop(0):
+        while self._run.orders:
+            match order := self._run.orders.pop(0):
                 case Notice(text, key=key):
                     if (key or text) not in self._shown:
                         self._shown.add(key or text)
-                        self._core.do(order)
+                        self._run.do(order)
                 case m.RuledOut(id, verdict) if id in self.trials:
                     self._endings.rule_out(self.trials[id], verdict)
                 case m.IncomingRequest():  # It was held while its attempt was frozen.
@@ -114,19 +106,19 @@ class Scheduler:
                 case p.Release(attempt):
                     self._pauses.release(attempt)
                 case m.Failed(error):
-                    self._core.abort(error)
+                    self._run.abort(error)
                 case p.GiveUp(why, halts) if self.has_work_left and not self.shutdown.is_halting:
                     self.shutdown.gave_up = why
                     if halts:
-                        self._core.halt()
+                        self._run.halt()
                 case m.Task() if not self.shutdown.storage_is_lost:
-                    self._core.do(order)
+                    self._run.do(order)
 
     def _end_if_idle(self) -> None:
         """Each policy in turn may find something more to do."""
         for policy in self.policies:
             if self.is_idle and not self.shutdown.is_draining:
-                self._core.orders += policy.hear(p.Idle(), self.sweep)
+                self._run.orders += policy.hear(p.Idle(), self.sweep)
                 self._follow_orders()
         self.is_done = self.is_idle
 
@@ -145,11 +137,11 @@ class Scheduler:
     def _must_wait(self) -> bool:
         # An attempt that has exited may be about to put its trial at the head of the queue.
         undecided = any(attempt.exited and attempt.tasks for attempt in self.attempts.values())
-        return undecided or self.sweep.now < self._core.false_starts.not_before
+        return undecided or self.sweep.now < self._run.false_starts.not_before
 
     @property
     def is_idle(self) -> bool:
-        return not (self.attempts or self._core.tasks or _first_work(self._wanted()))
+        return not (self.attempts or self._run.tasks or _first_work(self._wanted()))
 
     @property
     def has_work_left(self) -> bool:
@@ -166,7 +158,7 @@ class Scheduler:
             )
 
     def _queued(self) -> Iterator[Continue]:
-        for trial in () if self.shutdown.is_halting else self._core.queue:
+        for trial in () if self.shutdown.is_halting else self._run.queue:
             # A trial that was running is seen to its end, whatever else has stopped.
             is_under_way, work = trial.record.outcome is Outcome.RUNNING, Continue(trial.id)
             if is_under_way or (not self.shutdown.is_draining and self._admits(work, [])):
@@ -203,11 +195,11 @@ class Scheduler:
         vacancies = [v for v in free.vacancies if not any(each.is_beside(v) for each in saving)]
         wanted = (work for work in self._wanted() if not isinstance(work, Upcoming))
         stranded = []
-        for work in itertools.islice(wanted, len(self._core.queue) + len(paused) + 1):
+        for work in itertools.islice(wanted, len(self._run.queue) + len(paused) + 1):
             trial = self.trials[work.trial] if isinstance(work, Continue) else None
             offers = [p.Offer(vacancy) for vacancy in vacancies]
             if frozen := self._paused_attempt(work):
-                own = frozen.launched.allocation
+                own = frozen.allocation
                 fits = frozen.phase is AttemptPhase.FROZEN and frozen.token in free.thawable
                 same = (o for o in offers if frozen.is_beside(o.allocation))
                 offers = [each for each in same if fits and each.allocation.gpus == own.gpus]
@@ -215,7 +207,10 @@ class Scheduler:
             for policy in self.policies:
                 offers = policy.place(trial, offers, self.sweep)
             if offers:
-                self._pauses.thaw(frozen) if frozen else self._start(free, work, offers[0])
+                if frozen:
+                    self._pauses.thaw(frozen)
+                else:
+                    self._start(free, work, offers[0])
                 return
             if frozen and not (frozen.phase is AttemptPhase.FROZEN and frozen.has_left_slot):
                 return  # It can go on in a moment, and must not lose its turn.
@@ -227,11 +222,8 @@ class Scheduler:
         return self.trials[work.trial].attempt if isinstance(work, Continue) else None
 
     def _start(self, free: m.SlotFree, work: Work, offer: p.Offer) -> None:
-        launched, limits = (
-            m.Launched(free.token, allocation=offer.allocation),
-            self._core.rules.limits,
-        )
-        now, trial = self.sweep.now, None
+        launched = m.Launched(free.token, allocation=offer.allocation)
+        now, limits, trial = self.sweep.now, self.settings.limits, None
         if isinstance(work, Continue):
             trial = self.trials[work.trial]
             attempt = Attempt(launched, trial.record.seed, now, limits, trial.id.study)
@@ -240,12 +232,12 @@ class Scheduler:
             seed = free.seed if work.seed is None else work.seed
             attempt = Attempt(launched, seed, now, limits, work.study, work)
         self.attempts[free.token] = self.sweep.attempts[free.token] = attempt
-        self._core.tell(p.AttemptStarted(attempt))
+        self._run.tell(p.AttemptStarted(attempt))
         id, share = trial.id if trial else None, offer.share if offer.share < 1 else None
-        self._core.do(m.StartAttempt(free.token, attempt.seed, id, limits, offer.allocation, share))
+        self._run.do(m.StartAttempt(free.token, attempt.seed, id, limits, offer.allocation, share))
 
     def _join(self, attempt: Attempt, trial: ScheduledTrial) -> None:
-        self._core.queue = [each for each in self._core.queue if each is not trial]
+        self._run.queue = [each for each in self._run.queue if each is not trial]
         attempt.trial, attempt.spec, trial.attempt = trial, None, attempt
         ledger = self.sweep.ledgers[trial.id.study]
         attempt.progress = ledger.began(trial.id.number, may_pause=trial.record.may_pause)
@@ -269,7 +261,7 @@ class Scheduler:
         trial, launched = attempt.trial, attempt.launched
         spec = attempt.spec = self._choose_spec(attempt)
         if attempt.forced or self.shutdown.is_halting or not (trial or spec):
-            self._core.dismiss(attempt)
+            self._run.dismiss(attempt)
             return
         which: int | TrialSpec
         if trial:
@@ -287,9 +279,11 @@ class Scheduler:
             gpu_capacity=launched.allocation.capacity,
         )
         attempt.is_creating = not trial
-        final = self.sweep.ledgers[attempt.study].final_step(before.max_step, self.rules.max_step)
+        final = self.sweep.ledgers[attempt.study].final_step(
+            before.max_step, self.settings.max_step
+        )
         task = m.AssignTrial(attempt.study, which, before, record, launched, attempt.room, final)
-        self._core.do_for(attempt, task)
+        self._run.do_for(attempt, task)
 
     def _on_opened(self, opened: m.Opened) -> None:
         self._owners[opened.study] = opened.owner
@@ -297,14 +291,14 @@ class Scheduler:
             if not stored.outcome.has_ended:
                 trial = ScheduledTrial(TrialId(opened.study, stored.number), stored.record)
                 self.trials[trial.id] = trial
-                self._core.queue += [trial] * (stored.outcome is not Outcome.PAUSED)
+                self._run.queue += [trial] * (stored.outcome is not Outcome.PAUSED)
         self.sweep.ledgers[opened.study] = opened.ledger
 
     def _on_created(self, attempt: Attempt, created: m.Created) -> None:
         assert attempt.spec
         trial = ScheduledTrial(TrialId(attempt.study, created.number), created.record)
         self.trials[trial.id] = trial
-        self._core.tell(p.TrialCreated(trial, spec := attempt.spec))
+        self._run.tell(p.TrialCreated(trial, spec := attempt.spec))
         self._join(attempt, trial)
         attempt.last_spec = spec
 
@@ -317,10 +311,10 @@ class Scheduler:
         if attempt.phase is AttemptPhase.ASSIGNING and not attempt.forced:
             attempt.move(AttemptPhase.RUNNING)
             while attempt.ready:
-                self._core.do(m.Respond(attempt.ready.pop(), assigned.assignment))
+                self._run.respond(attempt.ready.pop(), assigned.assignment)
 
     def _on_task_done(self, done: m.TaskDone) -> None:
-        self._core.tasks -= 1
+        self._run.tasks -= 1
         match done.task:
             case m.Survey(token=token) | m.AssignTrial(launched=m.Launched(token=token)):
                 attempt = self.attempts[token]
@@ -332,9 +326,8 @@ class Scheduler:
             case m.ServeRequest(request=request) | m.StoreResult(request=request):
                 attempt = self.attempts[request.token]
                 attempt.tasks -= 1
-                self._core.do(
-                    m.Respond(request, DISMISSAL if attempt.is_over else done.reply or DISMISSAL)
-                )
+                reply = None if attempt.is_over else done.reply
+                self._run.respond(request, reply or DISMISSAL)
 
 
 def _first_work(wanted: Iterable[Work | Upcoming]) -> Work | None:

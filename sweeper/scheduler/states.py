@@ -170,6 +170,10 @@ class Attempt:
         return self.launched.token
 
     @property
+    def allocation(self) -> GpuAllocation:
+        return self.launched.allocation
+
+    @property
     def result(self) -> Result | None:
         """The result of rank 0."""
         return next((result for result in self.results if result.rank == 0), None)
@@ -184,17 +188,14 @@ class Attempt:
 
     def is_beside(self, place: GpuAllocation) -> bool:
         """Whether it is on that machine, or in that job."""
-        return self.launched.allocation.place == place.place
+        return self.allocation.place == place.place
 
     def uses_gpu_of(self, other: Attempt) -> bool:
-        return bool(self.launched.allocation.names & other.launched.allocation.names)
+        return bool(self.allocation.names & other.allocation.names)
 
     @property
     def room(self) -> MemoryLimits:
-        return MemoryLimits(self.launched.allocation.allowance, self.limits.memory)
-
-    def is_for_new_trial(self, study: str) -> bool:
-        return self.spec is not None and self.study == study
+        return MemoryLimits(self.allocation.allowance, self.limits.memory)
 
     def gpu_peak(self, how: Ended | Lost) -> int | None:
         peaks = [result.peak_gpu_memory for result in self.results]

@@ -29,7 +29,7 @@ from sweeper.coordinator.coordinator import Coordinator
 from sweeper.launchers.base import Crowded, GpuAllocation
 from sweeper.running import assembly, confirm, sweep
 from sweeper.scheduler import messages as m
-from sweeper.scheduler.core import DISMISSAL
+from sweeper.scheduler.run_state import DISMISSAL
 from sweeper.study.steering import SteeringCommand
 from sweeper.views.events import Notice
 from sweeper_workers.protocol import messages as wire

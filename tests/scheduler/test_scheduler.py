@@ -10,7 +10,7 @@ from sweeper.diagnosis import Verdict
 from sweeper.errors import ConfigError, Doubt
 from sweeper.launchers.base import Lost
 from sweeper.scheduler import messages as m
-from sweeper.scheduler.core import DISMISSAL, RECEIPT
+from sweeper.scheduler.run_state import DISMISSAL, RECEIPT
 from sweeper.scheduler.specs import SEARCH, TrialId
 from sweeper.study.record import Outcome
 from sweeper_workers.protocol import messages as wire

@@ -14,7 +14,6 @@ from sweeper.access.snapshot import count_spent
 from sweeper.config.loading import settings_from
 from sweeper.launchers.base import Crowded
 from sweeper.scheduler import messages as m
-from sweeper.scheduler.core import DISMISSAL, RECEIPT, SchedulerSettings
 from sweeper.scheduler.costs import Costs
 from sweeper.scheduler.ledger import Ledger
 from sweeper.scheduler.policies.budgeted import BudgetedSearch
@@ -24,6 +23,7 @@ from sweeper.scheduler.policies.limits import SearchLimits
 from sweeper.scheduler.policies.pruning import Pruning
 from sweeper.scheduler.policies.retries import Retries
 from sweeper.scheduler.policies.sampling import SampledTrials
+from sweeper.scheduler.run_state import DISMISSAL, RECEIPT, SchedulerSettings
 from sweeper.scheduler.scheduler import Scheduler
 from sweeper.scheduler.specs import SEARCH, TrialSpec
 from sweeper.study.record import Outcome
@@ -109,7 +109,8 @@ class World:
             options = {"minimize": sign == 1, "slots": slots, "stored": self.stored.spending}
             self.search = BudgetedSearch(total, costs, self.limits, **options)
             policies += [self.search, Deadline(self.search)][: 1 + (costs.unit == "seconds")]
-        self.scheduler = Scheduler(SchedulerSettings(**rules), [*policies, SampledTrials()])
+        policies.append(SampledTrials(self.limits))
+        self.scheduler = Scheduler(SchedulerSettings(**rules), policies)
         self.tell(m.Opened(SEARCH, "me", self.ledger, trials))
 
     def tell(self, *events):
@@ -205,7 +206,7 @@ class World:
 
     def succeed(self, token):
         if self.begin(token):
-            for rank in range(self.scheduler.rules.ranks):
+            for rank in range(self.scheduler.settings.ranks):
                 self.ask(token, wire.Result(rank=rank, values=None if rank else (1.0,)))
             self.work_all()
         self.exit(Ended(token=token, statuses=(0,)))

@@ -1,1 +1,1 @@
-"""Policies that stop a sweep with a `Doubt` when its results would be wrong."""
+"""Policies that watch for mistakes: with a `Doubt` if results would be wrong, or a warning."""

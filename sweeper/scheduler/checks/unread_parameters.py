@@ -91,10 +91,7 @@ class SameRuns(p.Policy):
     """
 
     def __init__(
-        self,
-        settings: Settings,
-        trials: Sequence[TrialSnapshot],
-        has_spare_budget: Callable[[], bool] | None = None,
+        self, trials: Sequence[TrialSnapshot], has_spare_budget: Callable[[], bool] | None
     ) -> None:
         self._has_spare_budget = has_spare_budget
         self._is_possible = True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
@@ -24,7 +24,7 @@ def check_seed(
     plan: ConfirmationPlan,
     searched: StudySnapshot,
     runs: Mapping[Run, TrialSnapshot],
-) -> Iterator[str]:
+) -> str | None:
     """What to tell the user if the ended `runs` are copies, and the missing ones would be too."""
     finalists = {trial.number: trial for trial in searched.trials}
     first: dict[int, TrialSnapshot] = {}
@@ -34,14 +34,14 @@ def check_seed(
         if _is_copy(trial, finalists[run.candidate] if earlier is trial else earlier):
             copies[run] = trial
         elif earlier is not trial:
-            return
+            return None
     # One candidate may have no randomness while the others do. That is unlikely without {seed}.
     uncopied = {*plan.candidates} - {run.candidate for run in copies}
     if (uncopied and not settings.seed_warnings()) or _ties([*copies.values()]) <= _TIES_BY_CHANCE:
-        return
+        return None
     seconds = statistics.fmean(trial.seconds or 0 for trial in copies.values())
     if (plan.most_runs - len(runs)) * seconds < _SECONDS_WORTH_SAVING:
-        return
+        return None
     fix = "Seed the training with `trial.seed`."
     if settings.seed_warnings():
         fix = "Pass `{seed}` to the script's flag for its seed, in `command`:\n  --seed {seed}"
@@ -52,7 +52,7 @@ def check_seed(
         f"  trial {run.candidate} on seed {run.seed}: {show_values(trial.values or ())} again\n"
         for run, trial in copies.items()
     )
-    yield f"the training ignores its seed, so the confirmation only repeats runs:\n{shown}{fix}"
+    return f"the training ignores its seed, so the confirmation only repeats runs:\n{shown}{fix}"
 
 
 def _is_copy(one: TrialSnapshot, other: TrialSnapshot) -> bool:

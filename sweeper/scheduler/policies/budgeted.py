@@ -173,7 +173,7 @@ class BudgetedSearch(p.Policy):
         leaving = [
             a for a in sweep.paused.values() if a.phase is not AttemptPhase.FROZEN and not a.exited
         ]
-        if frozen and not any(a.is_beside(attempts[0].launched.allocation) for a in leaving):
+        if frozen and not any(a.is_beside(attempts[0].allocation) for a in leaving):
             places = {number: place for place, number in enumerate(self.priorities.prospects)}
             yield p.Release(frozen[max(frozen, key=lambda number: places.get(number, math.inf))])
 
@@ -355,4 +355,4 @@ class BudgetedSearch(p.Policy):
 
 
 def _count_drawing(sweep: p.Sweep) -> int:
-    return sum(each.is_for_new_trial(SEARCH) for each in sweep.attempts.values())
+    return sum(each.spec is not None and each.study == SEARCH for each in sweep.attempts.values())

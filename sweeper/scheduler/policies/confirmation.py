@@ -94,9 +94,9 @@ class ConfirmationRuns(p.Policy):
             )
             yield m.Failed(Doubt(told, [id]))
         assert self._planned
-        for told in check_seed(self._settings, self._planned.plan, self._planned.searched, runs):
+        if copied := check_seed(self._settings, self._planned.plan, self._planned.searched, runs):
             ids = [TrialId(CONFIRMATION, run.number) for run in runs.values()]
-            yield m.Failed(Doubt(told, ids))
+            yield m.Failed(Doubt(copied, ids))
 
     def _update(self) -> Mapping[Run, TrialSnapshot]:
         """Work out what is missing. Returns the ended runs that count."""

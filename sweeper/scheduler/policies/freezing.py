@@ -31,7 +31,7 @@ _PORT_IS_TAKEN = re.compile(r"(?i)address already in use|EADDRINUSE")
 
 class FreezingChecks(p.Policy):
     def __init__(
-        self, trials: Sequence[TrialSnapshot], max_step: int | None, *, may_freeze: bool = True
+        self, trials: Sequence[TrialSnapshot], max_step: int | None, *, may_freeze: bool
     ) -> None:
         found = {trial.record.freezing for trial in trials}
         self._may_freeze = may_freeze and "harmful" not in found
@@ -67,7 +67,7 @@ class FreezingChecks(p.Policy):
                 yield from map(p.Release, sweep.paused.values())
             case p.TrialChanged() | m.Exited():
                 for attempt in sweep.paused.values():
-                    self._last_frozen[attempt.launched.allocation.place] = sweep.now
+                    self._last_frozen[attempt.allocation.place] = sweep.now
         orders, self._orders = self._orders, []
         yield from orders
 
@@ -75,7 +75,7 @@ class FreezingChecks(p.Policy):
         attempt, verdict, record = end.attempt, end.ending, end.record
         if not (record and attempt.trial and isinstance(verdict, Verdict)) or attempt.forced:
             return None
-        id, place = attempt.trial.id, attempt.launched.allocation
+        id, place = attempt.trial.id, attempt.allocation
         if isinstance(end.how, Ended) and end.how.stop == "freezing":
             why = "it could not be thawed; starting over"  # The script is under no suspicion.
             return p.Rerun(record.but(starts_over=True), why, is_free=True)
@@ -100,7 +100,7 @@ class FreezingChecks(p.Policy):
         return None
 
     def _ran_beside_frozen(self, attempt: Attempt) -> bool:
-        place = attempt.launched.allocation.place
+        place = attempt.allocation.place
         return self._last_frozen.get(place, -math.inf) >= attempt.started
 
     def _what_it_shared(self, attempt: Attempt, verdict: Verdict, record: Record) -> str | None:

@@ -79,7 +79,7 @@ class GpuHealth(p.Policy):
         if attempt.forced or not isinstance(verdict, Verdict):
             return None
         trial = attempt.trial if end.record else None
-        id, place = trial.id if trial else None, attempt.launched.allocation
+        id, place = trial.id if trial else None, attempt.allocation
         step = attempt.progress.last_step
         self._attempts.update(place.names)
         if not may_be_gpus_doing(verdict):
@@ -92,12 +92,12 @@ class GpuHealth(p.Policy):
     def hear(self, news: p.News, sweep: p.Sweep) -> Iterable[Notice]:
         match news:
             case m.SlotFree(vacancies=vacancies, expects_more=expects_more):
-                in_use = (attempt.launched.allocation for attempt in sweep.attempts.values())
+                in_use = (attempt.allocation for attempt in sweep.attempts.values())
                 self._present, self._expects_more = [*vacancies, *in_use], expects_more
             case p.AttemptStarted(attempt):
                 self._unmoved.discard(attempt.trial.id if attempt.trial else None)
             case p.Asked(attempt, Ready()) if not attempt.assignment:
-                self._explain(None, attempt.launched.allocation)
+                self._explain(None, attempt.allocation)
             case p.TrialChanged(trial) if trial.record.outcome.has_ended:
                 self._take_faults(trial.id)
         notices, self._notices = self._notices, []

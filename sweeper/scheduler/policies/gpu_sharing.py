@@ -154,7 +154,7 @@ class GpuSharing(p.Policy):
         return (trial.id in self._alone, trial.record.peak_gpu_memory or 0) if trial else (False, 0)
 
     def _started(self, attempt: Attempt, now: float) -> None:
-        place = attempt.launched.allocation
+        place = attempt.allocation
         self._on_change(place, now)
         self._attempts[attempt.token] = _SharingAttempt(place, *self._needs_of(attempt.trial))
         if len(together := self._on(place)) > 1:

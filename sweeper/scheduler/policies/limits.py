@@ -29,7 +29,7 @@ class SearchLimits(p.Policy):
         self._best = min(map(self._loss, trials), default=math.inf)
         self._has_success = any(trial.values for trial in trials)
         self._is_stopped = self._has_assigned = False
-        self._faults_in_a_row = self._failures = self._skips_in_a_row = 0
+        self._faults_in_a_row = self._failures = self.skips_in_a_row = 0
 
     def has_room(self, ahead: int) -> bool:
         """Whether a new trial may start, after this many others."""
@@ -86,13 +86,13 @@ class SearchLimits(p.Policy):
             self._has_success |= outcome is Outcome.COMPLETE
             self._faults_in_a_row = self._faults_in_a_row + 1 if outcome.is_fault else 0
             self._failures += outcome.is_failure
-            self._skips_in_a_row = 0
+            self.skips_in_a_row = 0
         elif outcome.has_ended:
             self.taken -= 1
-            self._skips_in_a_row += outcome is Outcome.SKIPPED
+            self.skips_in_a_row += outcome is Outcome.SKIPPED
         most, see = self._settings.max_failures, "(see `max_failures`)"
         # Skipping through the points of a grid ends by itself.
-        if self._skips_in_a_row >= MAX_SKIPS and not self._settings.is_grid:
+        if self.skips_in_a_row >= MAX_SKIPS and not self._settings.is_grid:
             why = (
                 f"nothing fits in memory: {MAX_SKIPS} draws in a row were each known or "
                 "predicted to be too large; allow smaller values in the space, or add a fallback"

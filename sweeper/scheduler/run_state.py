@@ -12,13 +12,7 @@ from sweeper.errors import ConfigError, Doubt, FolderLost, StorageError
 from sweeper.scheduler import messages as m
 from sweeper.scheduler import policy as p
 from sweeper.scheduler.false_starts import FalseStarts
-from sweeper.scheduler.states import (
-    Attempt,
-    AttemptPhase,
-    Cut,
-    ScheduledTrial,
-    Shutdown,
-)
+from sweeper.scheduler.states import Attempt, AttemptPhase, Cut, ScheduledTrial, Shutdown
 from sweeper.study.record import Outcome, Record
 from sweeper.views.events import Notice
 from sweeper_workers.protocol import messages as wire
@@ -45,13 +39,12 @@ class SchedulerSettings:
     folder: str = "the study"
 
 
-class Core:
+class RunState:
     """What the parts of the scheduler share. Each change leaves its actions in `actions`."""
 
-    def __init__(self, rules: SchedulerSettings, policies: list[p.Policy]) -> None:
-        self.rules, self.policies = rules, policies
+    def __init__(self, settings: SchedulerSettings, policies: list[p.Policy]) -> None:
+        self.settings, self.policies = settings, policies
         self.sweep = p.Sweep()
-        self.trials = self.sweep.trials
         self.attempts: dict[str, Attempt] = {}
         """All, whether they work or are paused."""
         self.queue: list[ScheduledTrial] = []
@@ -59,8 +52,10 @@ class Core:
         self.shutdown = Shutdown()
         self.false_starts = FalseStarts()
         self.tasks = 0
+        """How many are under way."""
         self.actions: list[m.Action] = []
         self.orders: list[p.Order | m.IncomingRequest] = []
+        """What the scheduler has yet to follow up before it returns the actions."""
 
     def tell(self, news: p.News) -> None:
         for policy in self.policies:
@@ -77,6 +72,9 @@ class Core:
         attempt.tasks += 1
         self.do(task)
 
+    def respond(self, request: m.IncomingRequest, reply: wire.Reply) -> None:
+        self.do(m.Respond(request, reply))
+
     def stop(self, attempt: Attempt, *, kill: bool = False) -> None:
         if attempt.phase is not AttemptPhase.EXITED:
             self.do(Stop(token=attempt.token, kill=kill))
@@ -86,11 +84,11 @@ class Core:
             attempt.move(AttemptPhase.DISMISSED)
         followers = (request for _, request in attempt.ranks.waiting)
         for request in (*attempt.ready, *attempt.held, *followers):
-            self.do(m.Respond(request, DISMISSAL))
+            self.respond(request, DISMISSAL)
         attempt.ready, attempt.held, attempt.ranks.waiting = [], [], []
 
     def answer_pruning(self, request: m.IncomingRequest, reply: wire.Reply) -> None:
-        self.do(m.Respond(request, reply))
+        self.respond(request, reply)
         attempt, message = self.attempts.get(request.token), request.message
         leads = isinstance(message, wire.ShouldPrune) and message.rank is not None
         if attempt and leads and isinstance(reply, wire.Answer):
@@ -99,7 +97,7 @@ class Core:
 
     def answer_other_ranks(self, attempt: Attempt) -> None:
         for request, answer in attempt.ranks.take_answered():
-            self.do(m.Respond(request, wire.Answer(value=answer)))
+            self.respond(request, wire.Answer(value=answer))
 
     def summed_up(self, attempt: Attempt, record: Record, *, is_free: bool = False) -> Record:
         """The record with the attempt in its history."""
@@ -123,7 +121,7 @@ class Core:
         self, trial: ScheduledTrial, record: Record, result: wire.Result | None = None
     ) -> None:
         self.queue = [each for each in self.queue if each is not trial]
-        del self.trials[trial.id]
+        del self.sweep.trials[trial.id]
         trial.record = record
         self.do(m.FinishTrial(*trial.id, record, result.carried if result else {}))
         self.tell(p.TrialChanged(trial))
@@ -156,7 +154,7 @@ class Core:
     def _discard_doubtful(self, doubt: Doubt) -> None:
         """What the running trials have reported so far may be wrong in the same way."""
         verdict = Verdict(Outcome.DOUBTED, reason=doubt.headline)
-        for trial in self.trials.values():
+        for trial in self.sweep.trials.values():
             attempt = trial.attempt
             is_exposed = attempt and not (doubt.spares_running or attempt.result)
             if not (is_exposed or trial.id in doubt.trials):
@@ -180,5 +178,5 @@ class Core:
             # Trainers catch a stop signal and return, so what comes after it does not count.
             if not (attempt.result or any(result.failure for result in attempt.results)):
                 attempt.forced = attempt.forced or Cut.INTERRUPTED
-            if kill or len(attempt.results) < self.rules.ranks:
+            if kill or len(attempt.results) < self.settings.ranks:
                 self.stop(attempt, kill=kill)
