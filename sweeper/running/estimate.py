@@ -49,30 +49,36 @@ def cost_lines(
     runs = _confirmation_runs(settings)
     confirming = math.ceil(runs / at_once) * training
     what, searching = _search(settings, training, at_once)
-    hours = settings.budget.total if settings.budget and settings.budget.unit == "seconds" else None
-    if hours and hours - confirming < searching:
-        searching = max(hours - confirming, 0.0)
+    budget = settings.budget
+    limit = budget.total if budget and budget.unit == "seconds" else math.inf
+    # The confirmation gets up to half of a budget of time, and whatever the search leaves.
+    if (for_search := limit - min(confirming, limit / 2)) < searching:
+        searching = for_search
         what = f"about {counted(int(searching * at_once / training), 'training')}"
     if settings.timeout and settings.timeout < searching:
         searching = math.ceil(settings.timeout / training) * training  # Running trials finish.
         what = f"about {counted(round(searching / training) * at_once, 'training')} until `timeout`"
+    takes_budget = searching + confirming >= limit - 1e-6 and math.isfinite(limit)
+    if takes_budget:
+        rounds = int(max(limit - searching + 1e-6, 0) / training)
+        runs, confirming = min(runs, rounds * at_once), min(confirming, rounds * training)
     how = f"{at_once} at a time" if slots else "one at a time (the cluster may run more at once)"
     lines = [f"If a training takes {_time(training)}, as this trial suggests, and they run {how}:"]
     if math.isinf(searching):
-        rate = (
-            f"{3600 * at_once / training:,.3g}" if training > 36 else int(3600 * at_once / training)
-        )
-        lines.append(f"  search        no limit, {rate} trainings an hour")
+        rate = 3600 * at_once / training
+        shown = f"{rate:.3g}" if rate < 100 else int(rate)
+        lines.append(f"  search        no limit, {shown} trainings an hour")
     else:
         lines.append(f"  search        {what}, {_time(searching)}")
     if runs:
         lines.append(f"  confirmation  up to {counted(runs, 'training')}, {_time(confirming)}")
     if math.isinf(searching):
         return [*lines, "The whole sweep runs until you stop it; `n_trials` or `budget` ends it."]
-    if hours and searching + confirming >= hours - 1e-6:
-        whole = f"The whole sweep takes its `budget` of {_time(hours)}"
-        if searching < training:
-            return [*lines, f"{whole}, which is too short for {'both' if runs else 'a training'}."]
+    if takes_budget:
+        whole = f"The whole sweep takes its `budget` of {_time(limit)}"
+        if searching < training or runs < _fewest_confirmation_runs(settings):
+            what = "both" if settings.confirm else "a training"
+            return [*lines, f"{whole}, which is too short for {what}."]
         return [*lines, f"{whole}{', confirmation included' if runs else ''}."]
     whole = f"The whole sweep takes about {_time(start_up + searching + confirming)}"
     may_prune = not settings.budget and settings.pruner != Choice("none")
@@ -105,6 +111,12 @@ def _confirmation_runs(settings: Settings) -> int:
         return len(settings.compared_values) * settings.confirm.seeds
     finalists = min(settings.confirm.top, settings.n_trials or settings.confirm.top)
     return (finalists + bool(settings.defaults)) * settings.confirm.seeds
+
+
+def _fewest_confirmation_runs(settings: Settings) -> int:
+    """Short of time, it shrinks to two seeds, and to one finalist unless values are compared."""
+    candidates = len(settings.compared_values) or 1 + bool(settings.defaults)
+    return 2 * candidates if settings.confirm else 0
 
 
 def _units_per_trial(settings: Settings, tried: TrialSnapshot) -> float:
