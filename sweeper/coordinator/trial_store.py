@@ -443,5 +443,5 @@ class TrialStore:
 
 
 def _starts_over(trial: OpenTrial, record: Record) -> bool:
-    """What a script saved for itself may lack a part of its state, so it serves no pause."""
+    """A paused trial goes on only from `trial.checkpoint()`. Other files may lack some state."""
     return record.starts_over or (record.was_paused_last and not has_own_checkpoint(trial.folder))

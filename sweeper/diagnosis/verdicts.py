@@ -61,7 +61,7 @@ def _headline(raised: Raised) -> str:
     return f"{name}: {message}" if message else name
 
 
-def of_match(match: FailureMatch, where: str | None = None, rank: int | None = None) -> Verdict:
+def of_match(match: FailureMatch, where: str | None, rank: int | None = None) -> Verdict:
     """The verdict for a known failure."""
     failure, line = match.failure, match.line
     said = quote(line.rpartition("what():")[2]) or failure.cause

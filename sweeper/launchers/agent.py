@@ -41,7 +41,7 @@ _TIME_TO_APPEAR = 5.0
 _ADVICE = "put it on storage that every node mounts at that same path"
 
 
-class SharedFiles(Message):
+class RequiredFiles(Message):
     """Files of the coordinator's that a node must see as well."""
 
     folder: str
@@ -51,7 +51,7 @@ class SharedFiles(Message):
     """A digest for each path."""
 
     @classmethod
-    def set_up(cls, job: Job, scratch: str) -> SharedFiles:
+    def set_up(cls, job: Job, scratch: str) -> RequiredFiles:
         folder = tempfile.mkdtemp(prefix="node-", dir=scratch)
         os.chmod(folder, os.stat(scratch).st_mode)
         code = {path: digest for path in _users_code(job) if (digest := _digest(path))}
@@ -118,7 +118,7 @@ class Agent:
     def __init__(
         self,
         setup: AgentSetup,
-        shared: SharedFiles,
+        shared: RequiredFiles,
         environ: Mapping[str, str],
         *,
         cores: int,

@@ -26,7 +26,7 @@ from sweeper.launchers.agent import (
     SILENCE,
     Agent,
     CoordinatorLink,
-    SharedFiles,
+    RequiredFiles,
     allocation_of,
     installed_sweeper,
 )
@@ -118,7 +118,7 @@ class NodeAgents:
         if node.id in self.left_out or self._closing:
             return None
         if not (handle := self._handles.get(node.id)):
-            shared = SharedFiles.set_up(self._setup.job, self._setup.context.scratch)
+            shared = RequiredFiles.set_up(self._setup.job, self._setup.context.scratch)
             handle = self._handles[node.id] = AgentHandle(node.id)
             handle.serving = asyncio.create_task(self._serve(node, handle, shared))
         await asyncio.wait([handle.ready, handle.serving], return_when=asyncio.FIRST_COMPLETED)
@@ -139,7 +139,7 @@ class NodeAgents:
         if serving := [each.serving for each in self._handles.values() if each.ready.done()]:
             await asyncio.wait(serving, timeout=_TIME_TO_EXIT)
 
-    async def _serve(self, node: NodeInfo, handle: AgentHandle, shared: SharedFiles) -> None:
+    async def _serve(self, node: NodeInfo, handle: AgentHandle, shared: RequiredFiles) -> None:
         """Pass orders on and events back, until the node's actor is gone."""
         passing = asyncio.create_task(handle.pass_orders_on())
         why_gone, why_unusable = "it was cut off from the coordinator", None
@@ -204,7 +204,7 @@ class Node:
         return allocation_of(ids, per_trial, self._variables)
 
     def serve(
-        self, setup: AgentSetup, shared: SharedFiles, cores: int, on_gpus: bool, has_served: bool
+        self, setup: AgentSetup, shared: RequiredFiles, cores: int, on_gpus: bool, has_served: bool
     ) -> Iterator[bytes]:
         """Yields the agent's messages, and ends when no trial of it is left.
 

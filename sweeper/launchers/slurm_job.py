@@ -19,7 +19,7 @@ from sweeper.errors import ConfigError
 from sweeper.launchers.agent import (
     Agent,
     CoordinatorLink,
-    SharedFiles,
+    RequiredFiles,
     allocation_of,
     appears,
     installed_sweeper,
@@ -73,7 +73,7 @@ class JobSetup(Message):
     """The answer to `JobConnected`. The job checks its node, and then offers each `Slot`."""
 
     agent: AgentSetup
-    shared: SharedFiles
+    shared: RequiredFiles
     sweeper: str
     slots: int
     on_gpus: bool

@@ -25,7 +25,7 @@ import psutil
 import zmq
 
 from sweeper.errors import ConfigError, SweeperError
-from sweeper.launchers.agent import SILENCE, SharedFiles, installed_sweeper
+from sweeper.launchers.agent import SILENCE, RequiredFiles, installed_sweeper
 from sweeper.launchers.base import (
     Crowded,
     LaunchContext,
@@ -256,7 +256,7 @@ class SlurmLauncher(RemoteLauncher):
             self._send_to(peer, Exit())
             return
         job.state, job.peer, job.id, job.node = JobState.CONNECTED, peer, hello.id, hello.node
-        shared = SharedFiles.set_up(self._setup.job, self._setup.context.scratch)
+        shared = RequiredFiles.set_up(self._setup.job, self._setup.context.scratch)
         setup = JobSetup(
             agent=self._setup,
             shared=shared,

@@ -37,6 +37,7 @@ class Driver:
 
 def read_driver() -> Driver | None:
     try:
+        # Never shut down: starting from cold can take seconds, and a further call only counts.
         pynvml.nvmlInit()
         version = _optional(pynvml.nvmlSystemGetDriverVersion) or "unknown"
         return Driver(version, pynvml.nvmlDeviceGetCount())
@@ -46,14 +47,10 @@ def read_driver() -> Driver | None:
 
 def read_cards() -> list[Card] | None:
     """The cards that answer, or None where there is no NVML."""
-    try:
-        # Never shut down: starting from cold can take seconds, and a further call only counts.
-        pynvml.nvmlInit()
-        count = pynvml.nvmlDeviceGetCount()
-    except pynvml.NVMLError:
+    if not (driver := read_driver()):
         return None
     cards = []
-    for index in range(count):
+    for index in range(driver.cards):
         with contextlib.suppress(pynvml.NVMLError):
             cards.append(_card(index))
     return cards

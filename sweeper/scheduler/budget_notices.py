@@ -35,7 +35,7 @@ def _warnings(costs: Costs, total: float, is_over: bool) -> Iterator[tuple[str, 
             " can save with `trial.checkpoint()` before it raises TrialPruned, and load"
             " `trial.last_checkpoint`",
         )
-    # Trials may be longer or shorter than `max_step`, but if all are alike it was meant otherwise.
+    # Trials may differ from `max_step`. If all end at one other step, the setting is a mistake.
     given, last = costs.given_max_step, min(ledger.last_steps, default=0)
     are_alike = ledger.last_steps == {ledger.furthest}
     is_sure = are_alike and len(ledger.complete) >= (1 if is_over else 2)

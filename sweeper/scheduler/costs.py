@@ -39,9 +39,9 @@ class Costs:
     ledger: Ledger
     unit: Literal["trainings", "seconds"]
     setting_of_max_step: int | None
-    """If that is a number."""
+    """None unless `max_step` is a plain number."""
     fixed_length: int | None = None
-    """Otherwise, the length of one training: from an expression, or that of the first trial."""
+    """The length of one training if that is None: from an expression, or from the first trial."""
     elapsed: float = 0.0
     """The seconds for which the search has run, over all runs."""
     slots: int = 1
@@ -220,5 +220,5 @@ class Costs:
 
 
 def _median(ordered: Sequence[float]) -> float:
-    """The lower one, since the first trial may have been slowed by a download."""
+    """The lower median, since the first trial may have been slowed by a download."""
     return ordered[(len(ordered) - 1) // 2] if ordered else 0.0

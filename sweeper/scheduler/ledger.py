@@ -93,9 +93,9 @@ class Ledger:
     trainings: dict[int, Training] = field(default_factory=dict)
     running: dict[int, Progress] = field(default_factory=dict)
     complete: list[Training] = field(default_factory=list)
-    """Those that have a result, and reported on their way."""
+    """The trials that have a result, and reported on their way."""
     last_steps: set[int] = field(default_factory=set)
-    """The steps at which those ended."""
+    """The steps at which the `complete` trials ended."""
     shortfalls: Counter[int] = field(default_factory=Counter)
     """How many of them ended so many steps short of a length of their own."""
     furthest: int = 0
@@ -113,7 +113,7 @@ class Ledger:
     """In order, the steps that attempts took until their first report."""
     silent_complete: list[float] = field(default_factory=list)
     silent_failed: list[float] = field(default_factory=list)
-    """With `silent_complete`, the seconds of the trials that never reported."""
+    """These two lists have the seconds of each trial that never reported."""
     restarts: int = 0
     resumes: int = 0
     """After a pause, how many attempts began again, and how many used a checkpoint."""
@@ -259,7 +259,7 @@ class Ledger:
             self.pauses += 1
             if progress and len(training.steps) == progress.reports_before:
                 training.is_stuck = True
-                self.silent_failed.append(0.0)
+                self.silent_failed.append(0.0)  # So a budget does not draw such trials for ever.
         elif training.has_result and training.steps:
             self.complete.append(training)
             self.last_steps.add(training.steps[-1])

@@ -99,7 +99,7 @@ class Priorities:
         return self._is_exhausted or prospect.mean - HOPE * prospect.deviation <= self._best
 
     def has_passed_a_milestone(self, training: Training, reports_before: int) -> bool:
-        """Whether it has got to one since so many of its reports."""
+        """Whether the trial has reached a milestone since it had `reports_before` reports."""
         now = self._passed(training, len(training.steps))
         return now > self._passed(training, reports_before) and now > self._fit().milestones.start
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sweeper import ConfigError
-from sweeper.launchers.agent import SharedFiles, path_on_node
+from sweeper.launchers.agent import RequiredFiles, path_on_node
 from sweeper.launchers.base import ResourceRequest
 from sweeper.launchers.ray_launcher import portable
 from sweeper.launchers.ray_slots import SlotShape, slots_to_hold
@@ -70,7 +70,7 @@ def test_a_node_must_see_the_same_code_and_working_directory(tmp_path):
         sys_path=(str(cwd),),
         argv=(),
     )
-    shared = SharedFiles.set_up(job, str(scratch))
+    shared = RequiredFiles.set_up(job, str(scratch))
     shared.check()
     for change, told in (
         (lambda: (cwd / "train.py").write_text("old"), "has another .*train.py"),

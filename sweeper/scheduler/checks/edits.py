@@ -11,7 +11,7 @@ from sweeper.views.events import Notice
 
 
 class EditedCode(p.Policy):
-    """People edit while a sweep runs, so this does not stop it. No verdict mixes two versions."""
+    """People edit while a sweep runs, so an edit only gives a warning."""
 
     def __init__(self, trials: Sequence[TrialSnapshot], version: str | None) -> None:
         sources = (trial.record.source for trial in reversed(trials) if trial.folder)

@@ -98,7 +98,7 @@ class SameRuns(p.Policy):
         self._curve: dict[int, float] = {}
         self._first: TrialSnapshot | None = None
         self._complete: list[TrialSnapshot] = []
-        """Those of this run, since the other numbers of earlier trials are not known."""
+        """Only trials of this run, since the other numbers of earlier ones are not known."""
         self._others: dict[TrialId, dict[str, set[float]]] = defaultdict(lambda: defaultdict(set))
         self._first_others: dict[str, set[float]] = {}
         for trial in trials:

@@ -26,7 +26,7 @@ class UnusedSettings(p.Policy):
         self._undrawn_sizes -= trial.drawn.keys()
         if not trial.values:
             return
-        if sizes := ", ".join(sorted(self._undrawn_sizes)):
+        if id.study == SEARCH and (sizes := ", ".join(sorted(self._undrawn_sizes))):
             yield Notice(f"memory_grows_with: no trial so far has drawn {sizes}", key="sizes")
         for name in sorted(trial.fixed.keys() - trial.drawn.keys() - self._declared):
             told = f"{id} was to run with `{name}`, but never drew it; check the spelling"

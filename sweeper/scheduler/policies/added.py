@@ -19,7 +19,7 @@ _WITHDRAWN = Verdict(Outcome.CANCELLED, reason="withdrawn by the user as it bega
 
 
 class AddedTrials(p.Policy):
-    """They run even if the search has reached its limits, and are never paused."""
+    """Added trials run even if the search has reached its limits, and are never paused."""
 
     def __init__(self, settings: Settings, added: Mapping[str, Mapping[str, Any]]) -> None:
         """`added` has the parameters of those that have not begun, by the id of their command."""

@@ -23,7 +23,7 @@ def defaults_spec(settings: Settings) -> TrialSpec:
 
 
 def defaults_are_due(settings: Settings, study: StudySnapshot) -> bool:
-    """Whether they, or the parameters, are other than when the latest trial of them ran."""
+    """Whether `defaults` has yet to run, or it or the parameters have changed since it did."""
     if not (settings.defaults and (trial := study.latest_of_defaults)):
         return bool(settings.defaults)
     omitted, drawn = left_out_of_defaults(settings)
@@ -34,7 +34,7 @@ def defaults_are_due(settings: Settings, study: StudySnapshot) -> bool:
 
 
 class Defaults(ListedTrials):
-    """They run even in a finished study, and are never pruned or paused."""
+    """The defaults run even in a finished study, and are never pruned or paused."""
 
     def __init__(self, settings: Settings, study: StudySnapshot) -> None:
         super().__init__([defaults_spec(settings)] * defaults_are_due(settings, study))

@@ -2,7 +2,7 @@
 
 A frozen process's clocks go on, and its connections may time out. So a script that trains until a
 deadline ends early after a thaw, and another may fail. Such a trial starts over and is not paused.
-If it then gets further, the study keeps no trial frozen from there on. So it does too once trials
+If it then gets further, the study keeps no trial frozen from there on. The same holds once trials
 are seen to share a file or a port, which does no harm while they run one after the other.
 """
 
