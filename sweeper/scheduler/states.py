@@ -31,7 +31,7 @@ class Cut(Enum):
     LOST = "lost its supervisor or its machine"
     PREEMPTED = "had its slot taken back by the cluster"
     OUTLASTED = "reached the time limit of its job"
-    STARTS_OVER = "could not go on from its files"
+    STARTS_OVER = "has to start over"
     STALE = "set an environment variable that a preloaded library had already read"
 
 

@@ -73,4 +73,5 @@ def _basis(study: StudySnapshot, explanation: Explanation) -> str:
 def _how_to_go_on(study: StudySnapshot) -> str:
     where = "give Sweeper this as `space`" if study.in_python else "put this in the config"
     limit = "budget" if study.budget else "n_trials"
-    return f"# For the next sweep, {where} and raise `{limit}`. The study keeps its trials."
+    kept = " It still holds your defaults." * bool(study.settings.get("defaults"))
+    return f"# For the next sweep, {where} and raise `{limit}`.{kept}"

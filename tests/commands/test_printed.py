@@ -531,6 +531,35 @@ def test_a_value_that_is_held_out_or_was_named_as_training_is_no_doubt(output, n
     assert readings(output, name=name) and not doubt_for(output, name)
 
 
+OVERFITS = "".join(f"epoch {n}: val_loss={v}\n" for n, v in enumerate([0.9, 0.45, 0.5, 0.6]))
+TRAINED = (
+    "".join(f"{{'val_loss': '{v}', 'epoch': '{n}'}}\n" for n, v in enumerate([0.9, 0.45, 0.6], 1))
+    + "{'train_runtime': '13.89', 'epoch': '3'}\n"
+)
+
+
+@pytest.mark.parametrize("step", [None, "epoch"])
+@pytest.mark.parametrize(
+    ("output", "result"),
+    [
+        (TRAINED + "12/31/2026 20:03:34 - INFO - __main__ -    val_loss: 0.45\n", 0.45),
+        (TRAINED + "***** eval metrics *****\n  epoch = 3.0\n  val_loss = 0.45\n", 0.45),
+        (TRAINED + "{'val_loss': 0.45001, 'epoch': 3.0}\n", 0.45001),
+        (OVERFITS + "Final val_loss: 0.45\n", 0.45),
+        (OVERFITS + "val_loss 0.45\n", 0.45),
+        (OVERFITS + "best val_loss: 0.45\n", 0.6),
+        (OVERFITS + "no improvement over val_loss 0.45\n", 0.6),
+        (OVERFITS + "Final val_loss: 0.45\nepoch 4: val_loss=0.7\n", 0.7),
+    ],
+    ids=lambda case: str(case)[-25:],
+)
+def test_a_closing_value_is_the_result_even_if_an_earlier_epoch_had_it(output, step, result):
+    """Scripts load their best model again, and evaluate it."""
+    reader, found = read(output, name="val_loss", step=step)
+    assert reader.values[-1] == found[-1].value == result
+    assert not doubt_for(output, "val_loss", step=step)
+
+
 def test_a_study_may_tune_both_the_training_value_and_the_held_out_one():
     reader = MetricReader(Metric(name="loss"), tuned=["loss", "val_loss"])
     assert reader.read("loss=1 val_loss=2\n") and not reader.doubt(setting)

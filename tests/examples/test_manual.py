@@ -13,7 +13,6 @@ import subprocess
 import sys
 import textwrap
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import pytest
 from ruamel.yaml import YAML

@@ -13,7 +13,7 @@ from string import Template
 
 from sweeper.access.snapshot import StudySnapshot
 from sweeper.study.layout import write_atomically
-from sweeper.views.events import Event, SweepEnded, TrialEnded
+from sweeper.views.events import Event, SweepEnded
 from sweeper.views.report.data import report_data
 
 _SCRIPTS = (
@@ -36,7 +36,7 @@ def write_report(study: StudySnapshot) -> Path:
         % data.encode().replace(b"<", b"\\u003c"),
         *(b"<script>%b</script>\n" % script for script in (plotly_script(), *page_scripts())),
     ]
-    write_atomically(path := _path_of(study), b"".join(parts))
+    write_atomically(path := study.folder.path / "report.html", b"".join(parts))
     return path
 
 
@@ -59,22 +59,11 @@ def plotly_script() -> bytes:
 
 
 class ReportView:
-    """Writes the report when the sweep ends, unless there is one and no trial has ended since."""
-
-    def __init__(self) -> None:
-        self._has_news = False
+    """Writes the report when a run ends."""
 
     def show(self, event: Event) -> None:
-        if isinstance(event, TrialEnded):
-            self._has_news = True
-        elif isinstance(event, SweepEnded) and (
-            self._has_news or not _path_of(event.study).exists()
-        ):
+        if isinstance(event, SweepEnded):
             write_report(event.study)
 
     def close(self) -> None:
         pass
-
-
-def _path_of(study: StudySnapshot) -> Path:
-    return study.folder.path / "report.html"

@@ -26,6 +26,13 @@ def test_sweep_report_writes_the_page_and_loads_no_large_library(project, sweeps
     ]
 
 
+def test_the_report_has_the_verdict_of_a_run_that_only_confirmed(project):
+    source = "def objective(trial): return trial.suggest_float('x', 0, 1) + trial.seed / 1e12"
+    project.run(source, n_trials=2)
+    project.run(source, n_trials=2, confirm={"top": 1, "seeds": 2})
+    assert data_in(project.path / "sweeps/demo/report.html")["answer"]["seeds"] == 2
+
+
 def test_curves_are_thinned_but_keep_their_ends_and_the_best_trial(stage):
     trials = [stage.trial(number, abs(number - 201.0)) for number in range(300)]
     for trial in trials:

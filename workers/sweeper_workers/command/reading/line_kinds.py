@@ -165,6 +165,10 @@ class LineKinds:
         """A first line that may be a printed setting. The next match decides."""
         self._best: Match | None = None
         """The latest remark about the best value, which must be one of the series."""
+        self._closing: Match | None = None
+        """A summary with an earlier value, as of a best model that the script has loaded again."""
+        self.has_trained = False
+        """Whether the script has said that its training is over, and gave no new value since."""
 
     def add(self, match: Match) -> list[Match]:
         """Returns the matches that count from now on."""
@@ -187,7 +191,10 @@ class LineKinds:
         return counted + self._place(match, context)
 
     def finish(self) -> list[Match]:
-        """A first line counts after all if no series followed it."""
+        """A first line counts after all if no series followed it, and so does a closing summary."""
+        if closing := self._closing:
+            self.values.append(closing.value)
+            return [closing]
         held, self._held = self._held, None
         if self._last and self._parts and not self._last.context.part:
             del self.values[:-1]  # The last line sums up the folds.
@@ -251,11 +258,15 @@ class LineKinds:
                     self._best = match
                     return []
                 elif is_repeat and context.split in ("", last.context.split):
+                    says_so = "final" in context.words or not (context.labels or context.counters)
+                    if self.has_trained or (says_so and kind.n_lines == 1):
+                        self._closing = match
                     return []
             elif kind is not last.kind and context.counters == last.context.counters:
                 self._give_last_to(last.kind)  # A step has two values, so they are not one series.
         owner.n_values += 1
         self.values.append(match.value)
+        self._closing, self.has_trained = None, False
         last, self._last = self._last, _Value(match, context, kind, owner)
         if context.part and len(self._parts) < _MAX_KINDS:
             self._parts.setdefault(context.part, match)

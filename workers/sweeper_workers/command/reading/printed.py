@@ -165,6 +165,7 @@ class MetricReader:
         self._moved_up |= _UP in piece
         if f"'{END_OF_TRAINING}':" in piece:
             readings += self._read_kinds(self.late.end_training())
+            self._kinds.has_trained = True
         return readings
 
     def finish(self) -> list[Reading]:
