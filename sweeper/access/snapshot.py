@@ -162,6 +162,11 @@ class StudySnapshot:
         return replace(self, n_trials=n_trials, budget=budget)
 
     @property
+    def max_step(self) -> int | None:
+        """None unless the setting is one number for all trials."""
+        return step if isinstance(step := self.settings.get("max_step"), int) else None
+
+    @property
     def latest_of_defaults(self) -> TrialSnapshot | None:
         own = (t for t in reversed(self.trials) if t.folder and t.outcome is not Outcome.DOUBTED)
         return next((trial for trial in own if trial.record.is_defaults), None)

@@ -1,4 +1,4 @@
-"""What a user could change to get more from the next sweep. explanation.py has the ranges."""
+"""What a user could change to get more from the next sweep. For ranges, see explanation.py."""
 
 from __future__ import annotations
 

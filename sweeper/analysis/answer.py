@@ -13,7 +13,7 @@ import optuna
 from sweeper.access.reading import find_folder, read_study, stored_study
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.compared_values import Compared
-from sweeper.analysis.results import Leaders, jsonable, ranked_trials, result_json
+from sweeper.analysis.results import jsonable, leaders_of, ranked_trials, result_json
 from sweeper.analysis.standings import Candidate
 from sweeper.analysis.verdict import Confirmed, read_confirmed
 from sweeper.errors import ConfigError
@@ -55,6 +55,10 @@ class Result:
         names = (name for name in logs[0] if all(name in log for log in logs))
         return {name: sum(log[name] for log in logs) / len(logs) for name in names}
 
+    @property
+    def basis(self) -> str:
+        return basis_of(self.to_json()) + ", with your defaults" * self.is_defaults
+
     def to_json(self) -> dict[str, Any]:
         told: dict[str, Any] = result_json(self.trial)
         if self.seeds:
@@ -87,10 +91,7 @@ class Answer:
         self._passed_over: set[int] = set()
         if confirmed and confirmed.searched[confirmed.to_use.number].values:
             self._passed_over = {*confirmed.plan.candidates} - {confirmed.to_use.number}
-        self._leaders = Leaders(study.directions)
-        for trial in () if study.doubts_direction else study.trials:
-            if trial.number not in self._passed_over:
-                self._leaders.add(trial)
+        self._leaders = leaders_of(study, without=self._passed_over)
 
     def __contains__(self, number: int) -> bool:
         """Whether the trial is the best, or on the Pareto front."""

@@ -11,13 +11,7 @@ from typing import Any
 import numpy as np
 
 from sweeper.access.snapshot import StudySnapshot
-from sweeper.analysis.paired_statistics import (
-    ERROR_RATE,
-    Comparison,
-    Estimate,
-    compare,
-    finished,
-)
+from sweeper.analysis.paired_statistics import ERROR_RATE, Comparison, Estimate, compare, finished
 from sweeper.analysis.results import group_failures, jsonable
 from sweeper.analysis.standings import Candidate, Standings
 from sweeper.analysis.tuning import Edge, Tuning, tunings_of
@@ -59,20 +53,23 @@ class Row:
         return {n: value for n, value in best.params.items() if n not in fixed} if best else {}
 
     def to_json(self) -> dict[str, Any]:
-        best, found, comparison = self.tuning.best, self.estimate, self.comparison
+        best, comparison = self.tuning.best, self.comparison
         gain = comparison and comparison.gain
         return {
             "value": jsonable(self.tuning.value),
             "number": best.number if best else None,
             "params": jsonable(self.params) if best else None,
             "spent": self.tuning.spent,
-            "mean": found and found.mean,
-            "interval": jsonable(found and found.interval),
-            "gain": gain and {"mean": gain.mean, "interval": jsonable(gain.interval)},
+            **estimate_json(self.estimate),
+            "gain": gain and estimate_json(gain),
             "verdict": comparison and comparison.verdict,
             "undertuned": self.is_undertuned,
             **({"failed": True} if self.tuning.has_failed else {}),
         }
+
+
+def estimate_json(found: Estimate | None) -> dict[str, Any]:
+    return {"mean": found and found.mean, "interval": jsonable(found and found.interval)}
 
 
 def judge(tunings: Sequence[Tuning], candidates: Mapping[int, Candidate]) -> list[Row]:

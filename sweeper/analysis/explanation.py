@@ -34,7 +34,6 @@ class Explanation:
 
     def __init__(self, study: StudySnapshot, objective: int = 0) -> None:
         self._study, tried, best = study, TriedSpace(study), Answer(study).best
-        max_step = study.settings.get("max_step")
         trials, space = tried.trials(objective), tried.distributions
         self._scope = ""
         # Each value of `compare` has its own optimum, so only that of the answer is explained.
@@ -49,7 +48,7 @@ class Explanation:
             [] if study.doubts_direction else trials,
             space,
             minimize=study.directions[objective] == "minimize",
-            max_step=max_step if isinstance(max_step, int) else None,
+            max_step=study.max_step,
             best=best.trial.number if best else None,
         )
         self.results = effects.results
@@ -188,7 +187,7 @@ def explanation_of(study: StudySnapshot) -> Explanation:
     if study.folder.is_confirmation:
         raise ConfigError(
             "these runs only repeat a study's finalists; explain that study,"
-            f" {shown(study.folder.path.parent)}"
+            f" {shown(study.folder.search.path)}"
         )
     if len(study.directions) > 1:
         raise ConfigError(

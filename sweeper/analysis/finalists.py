@@ -14,11 +14,7 @@ import optuna
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot, count_spent
 from sweeper.analysis.results import ranked_trials
-from sweeper.analysis.standings import (
-    ConfirmationPlan,
-    ConfirmationState,
-    Run,
-)
+from sweeper.analysis.standings import ConfirmationPlan, ConfirmationState, Run
 from sweeper.analysis.tuning import tunings_of
 from sweeper.config.script_values import seeds_among
 from sweeper.formatting import printable
@@ -31,13 +27,7 @@ _PLAN_KEY = "sweeper:confirmation"
 
 
 def store_plan(runs: optuna.Study, plan: ConfirmationPlan) -> None:
-    stored = {
-        "finalists": plan.finalists,
-        "defaults": plan.defaults,
-        "seeds": plan.seeds,
-        "further_seeds": plan.further_seeds,
-        "compare": plan.compare,
-    }
+    stored = {key: value for key, value in vars(plan).items() if key != "minimize"}
     internals.set_system_attr(runs, _PLAN_KEY, stored)
 
 
@@ -108,12 +98,10 @@ def choose_candidates(
     if not study.budget or len(ranked) <= top or {*by_value[0]} == {*earlier}:
         return by_value
     # These import scipy, which other studies need not wait for.
-    from sweeper.search.observations import observe
+    from sweeper.search.observations import observe_in
     from sweeper.search.ratings import rate
 
-    max_step, minimize = study.settings.get("max_step"), study.directions[0] == "minimize"
-    trials = [trial.stored for trial in study.trials]
-    ratings = rate(observe(trials, minimize, max_step if isinstance(max_step, int) else None))
+    ratings = rate(observe_in(study, study.trials))
     return _first_distinct(study, sorted(ranked, key=lambda t: ratings.get(t.number, 0)), top)
 
 

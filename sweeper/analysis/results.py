@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,10 +66,11 @@ def _dominates(one: Losses, other: Losses) -> bool:
     return one < other and all(map(operator.le, one, other))
 
 
-def leaders_of(study: StudySnapshot) -> Leaders:
+def leaders_of(study: StudySnapshot, without: Container[int] = ()) -> Leaders:
     leaders = Leaders(study.directions)
     for trial in () if study.doubts_direction else study.trials:
-        leaders.add(trial)
+        if trial.number not in without:
+            leaders.add(trial)
     return leaders
 
 

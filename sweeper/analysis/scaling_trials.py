@@ -13,7 +13,7 @@ from optuna.distributions import FloatDistribution, IntDistribution
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.results import is_number
 from sweeper.analysis.scaling_fit import Runs
-from sweeper.search.observations import forecast_of, observe
+from sweeper.search.observations import forecast_of, observe_in
 from sweeper.study.record import Outcome, spelled
 
 _ENOUGH = 200
@@ -38,12 +38,7 @@ def results_of(study: StudySnapshot, name: str, size: float) -> list[Result]:
         and not (trial.outcome.is_fault or trial.record.omitted)
         and study.has_present_parameters(trial)
     }
-    length = study.settings.get("max_step")
-    observations = observe(
-        [trial.stored for trial in trials.values()],
-        study.directions[0] == "minimize",
-        length if isinstance(length, int) else None,
-    )
+    observations = observe_in(study, trials.values())
     losses = np.array([each.curve.result for each in observations], float)
     errors, is_open = np.zeros(len(losses)), np.isnan(losses)
     has_failed = np.array([each.curve.has_failed for each in observations], bool)

@@ -9,7 +9,7 @@ from typing import Any
 
 from sweeper.access.reading import read_study
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.analysis.compared_values import Compared
+from sweeper.analysis.compared_values import Compared, estimate_json
 from sweeper.analysis.finalists import (
     choose_candidates,
     runs_of,
@@ -18,14 +18,9 @@ from sweeper.analysis.finalists import (
     way_to_confirm,
     without_seeds,
 )
-from sweeper.analysis.paired_statistics import MOST_MORE_SEEDS, Estimate
+from sweeper.analysis.paired_statistics import MOST_MORE_SEEDS
 from sweeper.analysis.results import jsonable
-from sweeper.analysis.standings import (
-    Candidate,
-    ConfirmationPlan,
-    Run,
-    Standings,
-)
+from sweeper.analysis.standings import Candidate, ConfirmationPlan, Run, Standings
 from sweeper.errors import SweeperError
 from sweeper.formatting import counted, one_line, printable, show_params, show_value
 from sweeper.study.layout import shown
@@ -72,7 +67,7 @@ class Confirmed:
             "winner": result.winner.number,
             "against": result.against and result.against.number,
             "verdict": result.comparison.verdict,
-            "gain": gain and _estimate_json(gain),
+            "gain": gain and estimate_json(gain),
             "seeds": list(result.seeds),
             "candidates": [self.candidate_json(candidate) for candidate in result.candidates],
         }
@@ -82,7 +77,7 @@ class Confirmed:
             "number": candidate.number,
             "params": jsonable(self.params_of(candidate)),
             "values": list(candidate.values),
-            **_estimate_json(candidate.estimate),
+            **estimate_json(candidate.estimate),
         }
 
     def params_of(self, candidate: Candidate) -> dict[str, Any]:
@@ -229,7 +224,3 @@ def _fallbacks(trial: TrialSnapshot) -> dict[str, Any]:
     """A smaller micro-batch trains the same model, and a fallback may not."""
     taken = (each for each in trial.record.rung if each.kind == "fallback" and each.position)
     return {each.name: each.position for each in taken}
-
-
-def _estimate_json(found: Estimate | None) -> dict[str, Any]:
-    return {"mean": found and found.mean, "interval": jsonable(found and found.interval)}

@@ -25,7 +25,7 @@ from sweeper.running.program import Program
 from sweeper.study.git_changes import Git
 from sweeper.study.layout import write_atomically
 from sweeper.study.manifest import stored_origin, stored_settings
-from sweeper.study.run_record import Code, RunRecord, run_folder
+from sweeper.study.run_record import Code, RunRecord
 from sweeper_workers.command.site.sweeper_watch import digest_of
 
 _LIBRARIES = (
@@ -54,7 +54,7 @@ class Recording:
     def __init__(self, program: Program, opened: OpenStudy, source: str | None) -> None:
         self.name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         self._program, self._cwd = program, opened.cwd
-        self._folder = run_folder(opened.folder, self.name)
+        self._folder = opened.folder.run(self.name)
         self._git = Git(_TIME_FOR_GIT)
         self._is_first = not next(_runs_of_this_process)
         self._thread = Thread(

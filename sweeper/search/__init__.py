@@ -1,1 +1,1 @@
-"""The model behind the budgeted search, and the statistics of confirmation."""
+"""The models of a study's results, and the draws and the warm start that rest on them."""

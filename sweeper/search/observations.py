@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from optuna.trial import FrozenTrial, TrialState
 
+from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.search.curves import Curve
 from sweeper.search.forecast import Forecast
 from sweeper.search.points import Point, Points
-from sweeper.study.record import RECORD_KEY, Outcome, is_doubted
+from sweeper.study.record import Outcome, is_doubted, stored_record
 
 
 class Observation:
@@ -19,7 +20,7 @@ class Observation:
 
     def __init__(self, trial: FrozenTrial, minimize: bool, length: int) -> None:
         """`length` is the steps of a training, for a trial that has no length of its own."""
-        sign, record = 1 if minimize else -1, trial.system_attrs.get(RECORD_KEY, {})
+        sign, record = 1 if minimize else -1, stored_record(trial)
         self.trial, self.number = trial, trial.number
         self.point = Point.of(trial.params, trial.distributions)
         self.is_defaults = bool(record.get("is_defaults"))
@@ -57,6 +58,11 @@ def observe(
     """Those of the trials that have parameters, and were not doubted."""
     length = usual_length(trials, max_step)
     return [Observation(trial, minimize, length) for trial in trials if says_something(trial)]
+
+
+def observe_in(study: StudySnapshot, trials: Iterable[TrialSnapshot]) -> list[Observation]:
+    stored = [trial.stored for trial in trials]
+    return observe(stored, study.directions[0] == "minimize", study.max_step)
 
 
 def says_something(trial: FrozenTrial) -> bool:

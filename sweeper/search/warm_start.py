@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from optuna.distributions import BaseDistribution, FloatDistribution
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import FrozenTrial
 
 from sweeper.access.reading import read_study
 from sweeper.config.readers import Invalid
@@ -90,8 +90,7 @@ def _read_trials(path: Path, minimize: bool) -> list[FrozenTrial]:
             f"`warm_start`: {path} was set to {' and '.join(snapshot.directions)}, but this sweep"
             f" is set to {direction}; name a study of the same metric, or correct `direction`"
         )
-    trials = snapshot.study.get_trials(deepcopy=False)
-    return [trial for trial in trials if trial.state is not TrialState.WAITING]
+    return [trial.stored for trial in snapshot.trials]
 
 
 def _as_drawn(space: Space, params: Mapping[str, Any]) -> dict[str, Any]:

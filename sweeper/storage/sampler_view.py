@@ -34,7 +34,7 @@ from sweeper.config.algorithms import innermost_sampler
 from sweeper.config.readers import Invalid
 from sweeper.config.space import Space
 from sweeper.storage import internals, storages
-from sweeper.study.record import RECORD_KEY, Outcome, real_params
+from sweeper.study.record import Outcome, real_params, stored_record
 from sweeper_workers.trial.plain import stand_in
 
 SPACE_KEY = "sweeper:space"
@@ -169,7 +169,7 @@ class TrialsView:
 
     def _shown(self, trial: FrozenTrial) -> FrozenTrial:
         shown = self._in_present_space(trial)
-        record, sampler = trial.system_attrs.get(RECORD_KEY, {}), self._study.sampler
+        record, sampler = stored_record(trial), self._study.sampler
         # Optuna's samplers would stop modelling an omitted parameter together with the others.
         is_partial = record.get("omitted") and type(sampler).__module__.startswith("optuna.")
         if is_partial or record.get("outcome") in _SAY_NOTHING:
@@ -180,7 +180,7 @@ class TrialsView:
 
     def misread_params(self, trial: FrozenTrial) -> dict[str, Any]:
         """The real value of each parameter whose drawn number now stands for another value."""
-        record = trial.system_attrs.get(RECORD_KEY, {})
+        record = stored_record(trial)
         if not (record.get("attempts") or record.get("derived")):
             return {}  # Its real values have not been worked out yet.
         values, misread = real_params(trial), {}

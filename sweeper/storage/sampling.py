@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 import optuna
 from optuna import samplers
@@ -35,7 +35,7 @@ from sweeper.storage.sampler_view import (
     ViewedStudy,
 )
 from sweeper.study import changes
-from sweeper.study.record import RECORD_KEY, Record
+from sweeper.study.record import Record, stored_record
 from sweeper_workers.trial.plain import stand_in
 
 
@@ -264,12 +264,12 @@ class Sampling:
 
 
 def _source_of(trial: FrozenTrial) -> str | None:
-    return cast("str | None", trial.system_attrs.get(RECORD_KEY, {}).get("source"))
+    return stored_record(trial).get("source")
 
 
 def _names_of(trial: FrozenTrial) -> set[str]:
     """Its parameters, with those that it left to the script."""
-    return {*trial.params, *trial.system_attrs.get(RECORD_KEY, {}).get("omitted", ())}
+    return {*trial.params, *stored_record(trial).get("omitted", ())}
 
 
 def _are_choices(*distributions: BaseDistribution) -> bool:

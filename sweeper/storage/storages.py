@@ -65,7 +65,7 @@ def step_limit(study: optuna.Study) -> int:
 def can_change_choices(storage: BaseStorage) -> bool:
     if isinstance(storage, FolderStorage):
         return storage.is_owner
-    return bool(database_behind(storage)) or location_of(storage).kind in HOLD_NEW_CHOICES
+    return location_of(storage).kind in HOLD_NEW_CHOICES
 
 
 def set_param(

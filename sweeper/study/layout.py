@@ -82,6 +82,15 @@ class StudyFolder:
         parent = StudyFolder(self.path.parent)
         return self == parent.confirmation and parent.manifest.exists()
 
+    @property
+    def search(self) -> StudyFolder:
+        """This study, or for a confirmation the study whose finalists it runs."""
+        return StudyFolder(self.path.parent) if self.is_confirmation else self
+
+    def run(self, name: str) -> RunFolder:
+        """A confirmation's runs are recorded with those of its search."""
+        return RunFolder(self.search.runs / name)
+
     def trial(self, number: int) -> TrialFolder:
         return TrialFolder(self.path.joinpath("trials", f"{number:04d}"))
 
@@ -120,6 +129,14 @@ def shown(path: Path) -> str:
         return str(path.relative_to(os.getcwd()))
     except (ValueError, OSError):
         return str(path)
+
+
+def file_size(path: Path) -> int:
+    """0 for a file that is not there, or is out of reach."""
+    try:
+        return path.stat().st_size if path.is_file() else 0
+    except OSError:
+        return 0
 
 
 def write_atomically(path: Path, content: bytes, *, durable: bool = False) -> None:

@@ -205,14 +205,20 @@ def spelled(params: object) -> str:
     return json.dumps(params, sort_keys=True, default=repr)
 
 
+def stored_record(trial: FrozenTrial) -> dict[str, Any]:
+    """The trial's record as it is stored, or an empty one. Far quicker than `record_of`."""
+    stored: dict[str, Any] = trial.system_attrs.get(RECORD_KEY, {})
+    return stored
+
+
 def real_params(trial: FrozenTrial) -> dict[str, Any]:
     """The parameters as the objective got them."""
-    return {**trial.params, **trial.system_attrs.get(RECORD_KEY, {}).get("derived", {})}
+    return {**trial.params, **stored_record(trial).get("derived", {})}
 
 
 def is_doubted(trial: FrozenTrial) -> bool:
     """A doubted trial is treated as if it had never run."""
-    return bool(trial.system_attrs.get(RECORD_KEY, {}).get("outcome") == Outcome.DOUBTED)
+    return stored_record(trial).get("outcome") == Outcome.DOUBTED
 
 
 def record_of(trial: FrozenTrial) -> Record | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ STORAGE_VARIABLE = "SWEEPER_STORAGE"
 
 def storage_url(manifest: Manifest, cwd: Path) -> str:
     stored = manifest.storage.address or ""
-    if not _has_secret(stored):
+    if not has_secret(stored):
         return stored
     variable = os.environ.get(STORAGE_VARIABLE)
     for url in (variable, _configured(manifest, cwd).get("storage")):
@@ -53,7 +53,7 @@ def restored(manifest: Manifest, cwd: Path, overrides: Mapping[str, Any]) -> dic
             options = options if isinstance(options, dict) else {}
             slurm["setup"] = _again("slurm.setup", options, manifest, cwd)
     for key in values.keys() - {"storage", "env"}:
-        if _has_secret(values[key]):
+        if has_secret(values[key]):
             values[key] = _again(key, configured, manifest, cwd)
     return values
 
@@ -87,7 +87,14 @@ def _configured(manifest: Manifest, cwd: Path) -> Mapping[str, Any]:
     return {}
 
 
-def _has_secret(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_has_secret, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and "://" in value and HIDDEN in value
+def has_secret(value: Any) -> bool:
+    """Whether a stored value holds a URL whose password was left out."""
+    return any("://" in text and HIDDEN in text for text in texts_in(value))
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from sweeper.frozen import Frozen
-from sweeper.study.layout import RunFolder, StudyFolder, TrialFolder
+from sweeper.study.layout import RunFolder, TrialFolder
 from sweeper.study.manifest import StoredOrigin
 
 
@@ -52,12 +52,6 @@ def read_launch(trial: TrialFolder) -> Launch:
     with suppress(OSError, ValueError):
         return Launch.model_validate_json(trial.launch.read_bytes())
     return Launch()
-
-
-def run_folder(study: StudyFolder, name: str) -> RunFolder:
-    """A confirmation's runs are recorded with those of its search."""
-    home = StudyFolder(study.path.parent) if study.is_confirmation else study
-    return RunFolder(home.runs / name)
 
 
 def read_run(folder: RunFolder) -> RunRecord | None:

@@ -7,7 +7,7 @@ import secrets
 import shlex
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -16,13 +16,12 @@ from typing import Any
 
 from sweeper.access.reading import StudyReader, is_running
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.analysis.results import leaders_of
 from sweeper.config.readers import Invalid, show_size
 from sweeper.config.space_readers import read_dimension
 from sweeper.coordinator.control import outlook
 from sweeper.errors import ConfigError
 from sweeper.formatting import printable
-from sweeper.study.layout import StudyFolder, shown
+from sweeper.study.layout import StudyFolder, file_size, shown
 from sweeper.study.locks import suspension_of
 from sweeper.study.manifest import Manifest, read_manifest
 from sweeper.study.metrics import read_measurements
@@ -44,9 +43,9 @@ _LARGE = 1000
 _REST = 4
 """A costly part is not worked out again until this many times its cost has passed."""
 
-_Key = tuple[str, int | None]
-"""The name of a part of the data, and for a part with a row for each trial, the trial's number."""
-_Parts = Iterator[tuple[_Key, Any]]
+_Parts = Mapping[Any, Any]
+"""Each part of the data by its name, or each trial's row of a part by that name and its number."""
+_Job = Callable[[StudySnapshot], _Parts]
 
 
 class Feed:
@@ -65,12 +64,12 @@ class Feed:
 
     def _start_over(self) -> None:
         self._name, self._count = secrets.token_hex(4), 0
-        self._parts: dict[_Key, tuple[int, Any]] = {}
+        self._parts: dict[str | tuple[str, int], tuple[int, Any]] = {}
         self._trials: dict[int, TrialSnapshot] = {}
-        self._stale = {self._results, self._curves, self._explanations, self._logged}
+        self._stale: set[_Job] = {data.results_data, _curves, _explanations, _logged}
         self._confirmation: tuple[int, ...] | None = None
         self._manifest: Manifest | None = None
-        self._due: dict[object, float] = {}
+        self._due: dict[_Job, float] = {}
 
     def read(self) -> StudySnapshot:
         with self._lock:
@@ -83,23 +82,21 @@ class Feed:
             name, _, count = since.partition(".")
             seen = int(count) if name == self._name and count.isdecimal() else 0
             answer: dict[str, Any] = {"version": f"{self._name}.{self._count}", "isWhole": not seen}
-            for (part, number), (version, value) in self._parts.items():
-                if version > seen and number is None:
-                    answer[part] = value
+            for key, (version, value) in self._parts.items():
+                if version > seen and isinstance(key, str):
+                    answer[key] = value
                 elif version > seen:
-                    answer.setdefault(part, []).append(value)
+                    answer.setdefault(key[0], []).append(value)
             if not seen or study.state == "running":
                 answer["now"] = data.wall_clock(datetime.now())
             return answer
 
     def details(self, number: int, *, with_log: bool) -> dict[str, Any]:
         """What the page of one trial shows beyond its row."""
-        with self._lock:
-            study = self.read()
-            trial = next((each for each in study.trials if each.number == number), None)
-            if trial is None:
-                raise ConfigError(f"{study.name} has no trial {number}")
-            reported = dict(_reports(study)[number])
+        study = self.read()
+        trial = next((each for each in study.trials if each.number == number), None)
+        if trial is None:
+            raise ConfigError(f"{study.name} has no trial {number}")
         record, folder = trial.record, trial.folder
         facts = {
             "seed": record.seed if record.owner else None,
@@ -110,20 +107,19 @@ class Feed:
         }
         if folder and not self._holds(folder.metrics):
             trial = replace(trial, folder=None)
-        attempts = _attempts(trial)
         return {
             "facts": {name: data.cell(value) for name, value in facts.items() if value is not None},
             "traceback": printable((record.traceback or "")[-data.LONGEST_TRACEBACK :]) or None,
             "typedParams": {name: as_typed(value) for name, value in trial.params.items()},
-            "attempts": attempts,
-            "curves": trial_curves(trial, reported),
+            "attempts": _attempts(trial),
+            "curves": trial_curves(trial),
             "log": self._log(folder.log, number) if folder and with_log else None,
         }
 
     def _log(self, path: Path, number: int) -> dict[str, str]:
         if not self._holds(path):
             return {"note": f"{shown(path)} leads out of the study's folder, so it is not shown."}
-        if not (size := _size_of(path)):
+        if not (size := file_size(path)):
             return {"note": "It has printed nothing."}
         text = LogTail(path, max(0, size - LOG_BYTES)).read_lines("", last=True)
         if size <= LOG_BYTES:
@@ -145,7 +141,7 @@ class Feed:
         # `in` first looks whether it is the same object, which spares comparing the ended trials.
         changed = [trial for trial in study.trials if trial not in (known.get(trial.number),)]
         known.update((trial.number, trial) for trial in changed)
-        self._put((("trials", trial.number), data.trial_row(trial)) for trial in changed)
+        self._put({("trials", trial.number): data.trial_row(trial) for trial in changed})
         parts = data.progress_data(study)
         runs = self.folder.confirmation
         parts["isConfirming"] = is_running(runs)
@@ -155,20 +151,20 @@ class Feed:
         parts["outlook"] = manifest and outlook(self.folder, manifest)
         if manifest and (changed or manifest != self._manifest):
             self._manifest, parts["controls"] = manifest, _controls(study, manifest)
-            self._stale.add(self._results)
-        self._put(((name, None), value) for name, value in parts.items())
+            self._stale.add(data.results_data)
+        self._put(parts)
 
         if any(trial.outcome is not Outcome.RUNNING for trial in changed):
-            self._stale |= {self._curves, self._explanations, self._logged, self._confirmed}
+            self._stale |= {_curves, _explanations, _logged, _confirmed}
         if (confirmation := file_times(runs)) != self._confirmation:
             self._confirmation = confirmation
-            self._stale |= {self._results, self._confirmed, self._explanations}
-        self._stale.add(self._running)
-        self._run([self._results, self._running, self._curves, self._confirmed], study)
+            self._stale |= {data.results_data, _confirmed, _explanations}
+        self._stale.add(_running)
+        self._run([data.results_data, _running, _curves, _confirmed], study)
         if self._count > 1 or len(study.trials) <= _LARGE:
-            self._run([self._logged, self._explanations], study)
+            self._run([_logged, _explanations], study)
 
-    def _run(self, jobs: list[Callable[[StudySnapshot], _Parts]], study: StudySnapshot) -> None:
+    def _run(self, jobs: list[_Job], study: StudySnapshot) -> None:
         for job in jobs:
             began = time.monotonic()
             if job in self._stale and began >= self._due.get(job, 0):
@@ -177,35 +173,32 @@ class Feed:
                 self._due[job] = began + (1 + _REST) * (time.monotonic() - began)
 
     def _put(self, parts: _Parts) -> None:
-        for key, value in parts:
+        for key, value in parts.items():
             if key not in self._parts or self._parts[key][1] != value:
                 self._parts[key] = self._count, value
 
-    def _results(self, study: StudySnapshot) -> _Parts:
-        parts = data.results_data(study) | {"answer": data.answer_data(study)}
-        return (((name, None), value) for name, value in parts.items())
 
-    def _running(self, study: StudySnapshot) -> _Parts:
-        running = [trial for trial in study.trials if trial.outcome is Outcome.RUNNING]
-        reports = _reports(study) if running else {}
-        lines = [line for trial in running for line in trial_curves(trial, reports[trial.number])]
-        yield ("runningCurves", None), lines
-        yield from ((("logged", trial.number), data.logged_row(trial)) for trial in running)
+def _running(study: StudySnapshot) -> _Parts:
+    running = [trial for trial in study.trials if trial.outcome is Outcome.RUNNING]
+    logged = {("logged", trial.number): data.logged_row(trial) for trial in running}
+    return {"runningCurves": [line for trial in running for line in trial_curves(trial)], **logged}
 
-    def _curves(self, study: StudySnapshot) -> _Parts:
-        others = tuple(trial for trial in study.trials if trial.outcome is not Outcome.RUNNING)
-        yield ("curves", None), learning_curves(replace(study, trials=others), leaders_of(study))
 
-    def _logged(self, study: StudySnapshot) -> _Parts:
-        rows = map(data.logged_row, study.trials)
-        return ((("logged", row[0]), row) for row in rows if row[1])
+def _curves(study: StudySnapshot) -> _Parts:
+    others = tuple(trial for trial in study.trials if trial.outcome is not Outcome.RUNNING)
+    return {"curves": learning_curves(replace(study, trials=others))}
 
-    def _explanations(self, study: StudySnapshot) -> _Parts:
-        yield ("explanations", None), data.explanation_data(study)
 
-    def _confirmed(self, study: StudySnapshot) -> _Parts:
-        yield ("confirmed", None), data.confirmed_data(study)
-        yield ("compared", None), comparison_data(study)
+def _logged(study: StudySnapshot) -> _Parts:
+    return {("logged", row[0]): row for row in map(data.logged_row, study.trials) if row[1]}
+
+
+def _explanations(study: StudySnapshot) -> _Parts:
+    return {"explanations": data.explanation_data(study)}
+
+
+def _confirmed(study: StudySnapshot) -> _Parts:
+    return {"confirmed": data.confirmed_data(study), "compared": comparison_data(study)}
 
 
 def _controls(study: StudySnapshot, manifest: Manifest) -> dict[str, Any] | None:
@@ -253,7 +246,7 @@ def _attempts(trial: TrialSnapshot) -> list[dict[str, Any]]:
                 row["steps"] = [row.get("steps", [summary.first_step])[0], summary.last_step]
             how = "started again" if summary.outcome is Outcome.RUNNING else summary.outcome.value
             row.update(seconds=row.get("seconds", 0) + summary.seconds, how=how)
-    elif (path := trial.folder and trial.folder.metrics) and _size_of(path) <= _ATTEMPT_BYTES:
+    elif (path := trial.folder and trial.folder.metrics) and file_size(path) <= _ATTEMPT_BYTES:
         for line in read_measurements(path):
             if line.step is not None and (row := found.get(line.attempt, {})):
                 row.setdefault("steps", [line.step, line.step])[1] = line.step
@@ -261,15 +254,7 @@ def _attempts(trial: TrialSnapshot) -> list[dict[str, Any]]:
     return [{"how": "started again", **row} for row in found.values()]
 
 
-def _size_of(path: Path) -> int:
-    return path.stat().st_size if path.is_file() else 0
-
-
 def file_times(folder: StudyFolder) -> tuple[int, ...]:
     """These stay the same for as long as a study that is not running does."""
     paths = (folder.manifest, folder.journal)
     return tuple(path.stat().st_mtime_ns for path in paths if path.exists())
-
-
-def _reports(study: StudySnapshot) -> Mapping[int, Mapping[int, float]]:
-    return {t.number: t.intermediate_values for t in study.study.get_trials(deepcopy=False)}

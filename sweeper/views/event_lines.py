@@ -103,10 +103,10 @@ def _terms_of(study: StudySnapshot) -> str:
     settings, terms = study.settings, []
     if study.budget.unit == "trainings":
         first = "`defaults`" if settings.get("defaults") else "the first trial"
-        if isinstance(max_step := settings.get("max_step"), int):
-            terms.append(f"each to step {max_step:,}")
+        if study.max_step:
+            terms.append(f"each to step {study.max_step:,}")
         else:
-            middle = max_step and not settings.get("defaults")
+            middle = settings.get("max_step") and not settings.get("defaults")
             terms.append(f"each as long as {'the middle of the space' if middle else first}")
     if settings.get("confirm"):
         terms.append("confirmation " + ("on top" if terms else "included"))

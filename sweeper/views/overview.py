@@ -64,7 +64,7 @@ def print_top(ranked: Ranked, *, with_study: bool) -> None:
         rows.append([study, str(trial.number), show_values(trial.values or (), 6)])
         for names, values in ((params, trial.params), (logged, result.logged)):
             rows[-1] += [show_value(values[name]) if name in values else "" for name in names]
-        rows[-1].append(basis_of(result.to_json()) + ", with your defaults" * result.is_defaults)
+        rows[-1].append(result.basis)
     is_confirmed = any(result.candidate for _, result in ranked)
     _print_table(row[0 if with_study else 1 : None if is_confirmed else -1] for row in rows)
     if not is_confirmed:

@@ -16,7 +16,7 @@ from sweeper.cli import inspect_commands
 from sweeper.running import confirm
 from sweeper.views.overview import best_trials, list_studies, top_json
 from sweeper.views.progress import progress_view
-from sweeper.views.report.data import answer_data, results_data
+from sweeper.views.report.data import results_data
 from sweeper.views.status import status_json
 from tests.scheduler.in_memory import Killed
 
@@ -51,7 +51,7 @@ def the_answer(sweeps, returned):
             params,
         )
         assert each.best_trials == [each.best_trial]
-    page = answer_data(study)
+    page = results_data(study)["answer"]
     assert (page["number"], page["value"], page["params"]) == (number, value, params)
     assert (page["seeds"], page["interval"]) == (best.get("seeds"), best.get("interval"))
     assert results_data(study)["leaders"] == [number]
@@ -94,7 +94,7 @@ def test_the_answer_follows_the_verdict_and_then_the_search_again(sweeps, capsys
 def test_defaults_that_win_are_the_answer_and_are_called_so(sweeps, capsys):
     study = sweeps.sweeper(objective, **search(LUCKY, 6, confirm=True)).run()
     best = the_answer(sweeps, study)
-    assert (best["number"], best["defaults"]) == (0, True) and answer_data(sweeps.study)[
+    assert (best["number"], best["defaults"]) == (0, True) and results_data(sweeps.study)["answer"][
         "isDefaults"
     ]
     assert Counter(run.params["x"] for run in sweeps.runs) == {3: 5, LUCKY: 3, 6: 3}

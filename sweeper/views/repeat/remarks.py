@@ -14,8 +14,9 @@ from sweeper.formatting import show_values
 from sweeper.objective.source import Source
 from sweeper.storage.internals import system_attrs
 from sweeper.study.record import Outcome
+from sweeper.study.restore_secrets import has_secret, texts_in
 from sweeper.views.repeat.shell import quote
-from sweeper.views.repeat.subject import Subject, texts_in
+from sweeper.views.repeat.subject import Subject
 from sweeper_workers.command.site.sweeper_watch import digest_of
 
 _DESCRIBED_OBJECT = re.compile(r"<[\w.<>]+( [0-9a-f]{8})?>")
@@ -101,7 +102,7 @@ def obstacles(subject: Subject) -> Iterator[str]:
     is_made_again = not (subject.command or subject.reference)
     arguments = [] if is_made_again else [*texts_in(subject.setting("objective_args"))]
     given = subject.run.origin.argv if is_made_again else subject.setting("command") or ()
-    if any("://" in text and HIDDEN in text for text in (*arguments, *given)):
+    if has_secret([arguments, given]):
         yield f"write the password in place of {HIDDEN}"
     if subject.run.origin.in_python and any(map(_DESCRIBED_OBJECT.fullmatch, arguments)):
         yield "write the objects of objective_args in place of their descriptions"
@@ -109,7 +110,7 @@ def obstacles(subject: Subject) -> Iterator[str]:
 
 def own_modules(subject: Subject) -> dict[str, str]:
     with suppress(OSError, ValueError):
-        return dict(json.loads(subject.search_folder.modules.read_bytes()))
+        return dict(json.loads(subject.study.folder.search.modules.read_bytes()))
     return {}
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,9 +14,9 @@ from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.config.expressions import derive, needed_by, read_expression
 from sweeper.config.readers import Invalid
 from sweeper.errors import ConfigError
-from sweeper.study.layout import RunFolder, StudyFolder, TrialFolder
+from sweeper.study.layout import RunFolder, TrialFolder
 from sweeper.study.manifest import read_manifest
-from sweeper.study.run_record import Launch, RunRecord, read_launch, read_run, run_folder
+from sweeper.study.run_record import Launch, RunRecord, read_launch, read_run
 from sweeper_workers.protocol.job import HYDRA_APPLICATION, Command, Reference, Wandb
 
 
@@ -43,7 +42,7 @@ class Subject:
             )
         launch, manifest = read_launch(trial.folder), read_manifest(study.folder)
         assert manifest
-        place = run_folder(study.folder, launch.run) if launch.run else None
+        place = study.folder.run(launch.run) if launch.run else None
         run = read_run(place) if place else None
         last = RunRecord(settings=manifest.settings, origin=manifest.origin)
         cwd = manifest.working_directory(study.folder)
@@ -60,11 +59,6 @@ class Subject:
         names = itertools.chain([name], (f"{name}.{n}" for n in itertools.count(2)))
         paths = (self.cwd / "repeats" / each for each in names)
         return TrialFolder(next(path for path in paths if not os.path.lexists(path)))
-
-    @property
-    def search_folder(self) -> StudyFolder:
-        folder = self.study.folder
-        return StudyFolder(folder.path.parent) if folder.is_confirmation else folder
 
     @cached_property
     def command(self) -> Command | None:
@@ -122,11 +116,3 @@ class Subject:
         """As the repeat names it, which runs in the trials' working directory."""
         path = Path(path)
         return str(path.relative_to(self.cwd) if path.is_relative_to(self.cwd) else path)
-
-
-def texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from texts_in(item)

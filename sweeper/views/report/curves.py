@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.analysis.results import Leaders
+from sweeper.analysis.results import Leaders, leaders_of
+from sweeper.study.layout import file_size
 from sweeper.study.metrics import REPORTED, Measurement
 
 MOST_TRIALS = 100
@@ -23,24 +24,18 @@ MOST_BYTES = 256_000_000
 _Curve = Mapping[int, float]
 
 
-def learning_curves(study: StudySnapshot, leaders: Leaders) -> list[dict[str, Any]]:
+def learning_curves(study: StudySnapshot) -> list[dict[str, Any]]:
     """For each metric, a line for each chosen trial, and a note on what is left out."""
-    reports = {t.number: t.intermediate_values for t in study.study.get_trials(deepcopy=False)}
     measured = [trial for trial in study.trials if trial.last_step is not None or _size(trial)]
-    chosen = _chosen(measured, leaders)
+    chosen = _chosen(measured, leaders_of(study))
     lines: dict[str, list[dict[str, Any]]] = defaultdict(list)
     every_name: set[str] = set()
     allowance, unread = MOST_BYTES, 0
     for trial in chosen:
-        curves: dict[str, _Curve] = {}
-        if trial.folder and (size := _size(trial)):
-            if allowance > 0:
-                curves |= _logged(trial.folder.metrics)
-            else:
-                unread += 1
+        curves = _curves_of(trial, with_logged=allowance > 0)
+        if size := _size(trial):
+            unread += allowance <= 0
             allowance -= size
-        if reported := reports.get(trial.number):
-            curves[REPORTED] = reported
         every_name.update(curves)
         for name, curve in curves.items():
             if name in lines or len(lines) < MOST_METRICS or name == REPORTED:
@@ -62,12 +57,16 @@ def learning_curves(study: StudySnapshot, leaders: Leaders) -> list[dict[str, An
     return [{"name": name, "lines": lines[name], "note": note(name)} for name in names]
 
 
-def trial_curves(trial: TrialSnapshot, reported: _Curve) -> list[dict[str, Any]]:
-    """A line for each metric of one trial. `reported` is what the storage has of its reports."""
-    logged = _logged(trial.folder.metrics) if trial.folder and _size(trial) else {}
-    curves = {**logged, **({REPORTED: reported} if reported else {})}
+def trial_curves(trial: TrialSnapshot) -> list[dict[str, Any]]:
+    """A line for each metric of one trial."""
+    curves = _curves_of(trial, with_logged=True)
     names = sorted(curves, key=lambda name: name != REPORTED)
     return [{"name": name, "number": trial.number, **_thinned(curves[name])} for name in names]
+
+
+def _curves_of(trial: TrialSnapshot, *, with_logged: bool) -> dict[str, _Curve]:
+    logged = _logged(trial.folder.metrics) if with_logged and trial.folder and _size(trial) else {}
+    return {**logged, **({REPORTED: trial.reports} if trial.reports else {})}
 
 
 def _chosen(measured: Sequence[TrialSnapshot], leaders: Leaders) -> list[TrialSnapshot]:
@@ -79,10 +78,7 @@ def _chosen(measured: Sequence[TrialSnapshot], leaders: Leaders) -> list[TrialSn
 
 
 def _size(trial: TrialSnapshot) -> int:
-    try:
-        return trial.folder.metrics.stat().st_size if trial.folder else 0
-    except OSError:
-        return 0
+    return file_size(trial.folder.metrics) if trial.folder else 0
 
 
 def _logged(path: Path) -> Mapping[str, _Curve]:

@@ -19,7 +19,7 @@ from sweeper.analysis.advice import advice_of
 from sweeper.analysis.answer import Answer
 from sweeper.analysis.effects import Effect
 from sweeper.analysis.explanation import Explanation, good_of
-from sweeper.analysis.results import FailureGroup, attributes_of, group_failures, leaders_of
+from sweeper.analysis.results import FailureGroup, attributes_of, group_failures
 from sweeper.analysis.verdict import read_confirmed
 from sweeper.formatting import one_line, printable
 from sweeper.search.points import count_choices
@@ -44,11 +44,10 @@ def report_data(study: StudySnapshot) -> dict[str, Any]:
         "now": wall_clock(datetime.now()),
         "trials": [trial_row(trial) for trial in study.trials],
         "logged": [row for row in map(logged_row, study.trials) if row[1]],
-        "curves": learning_curves(study, leaders_of(study)),
+        "curves": learning_curves(study),
         "explanations": explanation_data(study),
         "confirmed": confirmed_data(study),
         "compared": comparison_data(study),
-        "answer": answer_data(study),
     }
 
 
@@ -77,12 +76,13 @@ def results_data(study: StudySnapshot) -> dict[str, Any]:
     groups = group_failures(study.trials)
     on_log_scale = {
         name
-        for trial in study.study.get_trials(deepcopy=False)
-        for name, distribution in trial.distributions.items()
+        for trial in study.trials
+        for name, distribution in trial.stored.distributions.items()
         if getattr(distribution, "log", False)
     }
     answer = Answer(study)
     return {
+        "answer": _answer(answer),
         "leaders": [trial.number for trial in answer.front],
         "advice": list(advice_of(study, answer)),
         "logScale": sorted(on_log_scale),
@@ -120,12 +120,8 @@ def _parameter(name: str, effect: Effect) -> dict[str, Any]:
     }
 
 
-def answer_data(study: StudySnapshot) -> dict[str, Any] | None:
-    """What to use. None with no result, or with several objectives.
-
-    It changes when a trial ends and when the confirmation does, as `leaders` does.
-    """
-    answer = Answer(study)
+def _answer(answer: Answer) -> dict[str, Any] | None:
+    """What to use. None with no result, or with several objectives."""
     if not (best := answer.best):
         return None
     return {

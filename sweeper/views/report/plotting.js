@@ -223,8 +223,8 @@ function logScale(values) {
   return { type: "log", minorloglabels: "complete", dtick };
 }
 
-function countingAxis(title, highest, options = {}) {
-  return axis(title, { tickformat: ",d", dtick: highest < 8 ? 1 : undefined, ...options });
+function countingAxis(title, highest) {
+  return axis(title, { tickformat: ",d", dtick: highest < 8 ? 1 : undefined });
 }
 
 const FEW_NUMBERS = 8;

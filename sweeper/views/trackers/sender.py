@@ -123,6 +123,11 @@ class PointReader:
                     yield measurement
 
 
+def is_result(name: str) -> bool:
+    """Whether a metric of this name is one of a trial's `results`."""
+    return bool(re.fullmatch(r"objective(_\d+)?", name))
+
+
 def result_points(trial: TrialUpdate) -> list[Point]:
     time = trial.ended or trial.started
     return [Point(name, value, 0, time) for name, value in trial.results.items()]

@@ -21,13 +21,14 @@ os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag, ViewType
 
-from sweeper.study.layout import write_atomically
+from sweeper.study.layout import file_size, write_atomically
 from sweeper.views.trackers.sender import (
     Destination,
     End,
     Point,
     PointReader,
     TrialUpdate,
+    is_result,
     result_points,
 )
 
@@ -155,7 +156,7 @@ class MlflowSink:
             for metric in self._client.get_metric_history(run.info.run_id, name)
         }
         outcome = run.data.tags.get(_OUTCOME)
-        results = [name for name in run.data.metrics if re.fullmatch(r"objective(_\d+)?", name)]
+        results = list(filter(is_result, run.data.metrics))
         reader = PointReader(trial)
         return _Child(run.info.run_id, reader, outcome, set(run.data.params), points, results)
 
@@ -192,7 +193,7 @@ def _create_store(uri: str, scratch: Path) -> None:
 
     name = make_url(uri).database or ""
     store = Path(name).absolute()
-    if name.startswith(("file:", ":memory:")) or (store.exists() and store.stat().st_size):
+    if name.startswith(("file:", ":memory:")) or file_size(store):
         return
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
@@ -200,7 +201,7 @@ def _create_store(uri: str, scratch: Path) -> None:
     new = scratch / f"{uuid.uuid4().hex}.db"
     MlflowClient(f"sqlite:///{os.path.relpath(new)}").search_experiments()
     store.parent.mkdir(parents=True, exist_ok=True)
-    if not (store.exists() and store.stat().st_size):  # Another sweep may have been quicker.
+    if not file_size(store):  # Another sweep may have been quicker.
         write_atomically(store, new.read_bytes(), durable=True)
     shutil.rmtree(scratch, ignore_errors=True)
 

@@ -15,13 +15,14 @@ os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 
 import wandb
 
-from sweeper.study.layout import write_atomically
+from sweeper.study.layout import file_size, write_atomically
 from sweeper.views.trackers.sender import (
     Destination,
     End,
     Point,
     PointReader,
     TrialUpdate,
+    is_result,
 )
 from sweeper_workers.protocol.job import WANDB_FILE
 
@@ -74,7 +75,7 @@ class WandbSink:
     def send(self, trial: TrialUpdate) -> None:
         self._owner = trial.owner
         id, metrics = f"{trial.owner[:12]}-{trial.number}", Path(trial.metrics_file)
-        is_running, state = trial.outcome == "running", [trial.outcome, _size(metrics)]
+        is_running, state = trial.outcome == "running", [trial.outcome, file_size(metrics)]
         if trial.number not in self._open:
             if self._may_have_own_run(trial) or (not is_running and self._was_sent(id, state)):
                 return
@@ -88,7 +89,7 @@ class WandbSink:
         _log(opened, opened.reader.new_points())
         if not is_running:
             summary = {"sweeper_outcome": trial.outcome, "sweeper_reason": trial.reason}
-            taken_back = [name for name in opened.run.summary.keys() if _is_result(name)]  # noqa: SIM118
+            taken_back = filter(is_result, opened.run.summary.keys())
             results = dict.fromkeys(taken_back) | trial.results
             del self._open[trial.number]
             self._end(opened.run, {**summary, **results}, state, failed=trial.has_failed)
@@ -111,12 +112,12 @@ class WandbSink:
 
     def _may_have_own_run(self, trial: TrialUpdate) -> bool:
         metrics = Path(trial.metrics_file)
-        if _size(own_runs := metrics.with_name(WANDB_FILE)):
+        if file_size(own_runs := metrics.with_name(WANDB_FILE)):
             return True
         if own_runs.exists() and not self._only_imports:  # It may open one after its training.
             self._only_imports = bool(trial.results)
             return not trial.has_ended
-        return trial.outcome == "running" and not _size(metrics)
+        return trial.outcome == "running" and not file_size(metrics)
 
     def _begin(self, id: str, name: str, kind: str) -> Any:
         self._note(id).unlink(missing_ok=True)
@@ -158,11 +159,3 @@ def _log(opened: _Open, points: Iterable[Point]) -> None:
         if first >= opened.n_earlier:
             values = {point.name: point.value for point in measured}
             opened.run.log(values | {_STEP: step}, step=first, commit=True)
-
-
-def _is_result(name: str) -> bool:
-    return name.rstrip("0123456789") in ("objective", "objective_")
-
-
-def _size(file: Path) -> int:
-    return file.stat().st_size if file.exists() else 0

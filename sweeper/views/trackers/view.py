@@ -18,7 +18,7 @@ from threading import Thread
 from typing import IO
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
-from sweeper.analysis.answer import Answer, basis_of
+from sweeper.analysis.answer import Answer
 from sweeper.config.setting_readers import Tracker
 from sweeper.study.record import Outcome
 from sweeper.views.event_lines import budget_spent
@@ -74,10 +74,8 @@ class TrackerView:
                         self._tell(_update_of(trial))
                 best = Answer(study).best
                 budget = budget_spent(study.budget) if study.budget else None
-                self._end = End(study.state, None, budget)
-                if best:
-                    best_is = basis_of(best.to_json()) + ", with your defaults" * best.is_defaults
-                    self._end = End(study.state, _update_of(best.trial), budget, best_is)
+                update, best_is = (_update_of(best.trial), best.basis) if best else (None, None)
+                self._end = End(study.state, update, budget, best_is)
                 self._outbox.put(self._end)
 
     def close(self) -> None:
