@@ -388,7 +388,7 @@ class TrialView {
     const actions = site.trialActions(study, trial, { details });
     showHeader(this.#header, wayBack(study), `Trial ${trial.number}`, status, actions);
 
-    const elsewhere = /^(trial|outcome|reason|param\..*)$/s;
+    const elsewhere = /^(trial|outcome|resumed|reason|param\..*)$/s;
     const facts = columnsOf(study, [trial]).filter((column) => !elsewhere.test(column.id));
     patch(
       this.#facts,
