@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, json_to_distribution
 from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.config.script_values import seeds_among
@@ -188,6 +189,13 @@ class StudySnapshot:
         return names.issuperset(change.get("added", ())) and names.isdisjoint(
             change.get("removed", ())
         )
+
+    @cached_property
+    def present_ranges(self) -> dict[str, BaseDistribution]:
+        """The parameters' ranges after the latest change of the space. Empty without a change."""
+        stored = self._space_change.get("distributions", {})
+        present = {name: json_to_distribution(each) for name, each in stored.items()}
+        return {n: d for n, d in present.items() if not isinstance(d, CategoricalDistribution)}
 
     @cached_property
     def _space_change(self) -> Mapping[str, Any]:

@@ -10,9 +10,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
+from optuna.distributions import BaseDistribution
 
 from sweeper.access.snapshot import TrialSnapshot
 from sweeper.search.curves import Array
@@ -47,7 +48,8 @@ class Bowl:
         best: TrialSnapshot,
         sign: int,
         fixed: Collection[str],
-        noise: float | None = None,
+        ranges: Mapping[str, BaseDistribution],
+        noise: float | None,
     ) -> None:
         """`best` has the best single run. `noise` is one run's deviation, if that is known."""
         self.losses: dict[int, float] = {}
@@ -56,10 +58,11 @@ class Bowl:
         if len(seen := seen[:_MOST_TRIALS]) < 2:
             return
         gaps, errors = np.array([each[1:] for each in seen]).T
-        drawn = ({n: v for n, v in each.drawn.items() if n not in fixed} for each, *_ in seen)
-        self._space = Points(
-            [Point.of(d, t.stored.distributions) for d, (t, *_) in zip(drawn, seen, strict=True)]
-        )
+        points = []
+        for trial, *_ in seen:
+            tuned = {name: value for name, value in trial.drawn.items() if name not in fixed}
+            points.append(Point.of(tuned, trial.stored.distributions, ranges))
+        self._space = Points(points)
         self._unit = unit = max(float(np.quantile(np.abs(gaps), 0.6)), noise or 0)
         if self._space.names and unit:
             scatters = [times * max((noise or 0) / unit, 0.005) for times in NOISES]

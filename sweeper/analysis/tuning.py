@@ -9,7 +9,7 @@ import json
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -89,6 +89,8 @@ class Tuning:
     is_grid: bool = False
     unit: Unit = "trials"
     """That of `spent`."""
+    ranges: Mapping[str, BaseDistribution] = field(default_factory=dict)
+    """As in `StudySnapshot.present_ranges`."""
 
     @cached_property
     def best(self) -> TrialSnapshot | None:
@@ -170,7 +172,7 @@ class Tuning:
         return found
 
     def _bowl(self, noise: float | None) -> Bowl:
-        return Bowl(self.trials, self.ranked[0], self.sign, self.fixed, noise)
+        return Bowl(self.trials, self.ranked[0], self.sign, self.fixed, self.ranges, noise)
 
     def _work(self, trial: TrialSnapshot) -> float:
         if self.unit == "seconds":
@@ -229,13 +231,13 @@ def tunings_of(study: StudySnapshot) -> list[Tuning]:
     sign = 1 if study.directions[0] == "minimize" else -1
     unit: Unit = study.budget.unit if study.budget else "trials"
     is_grid = study.settings.get("sampler") == "grid"
-    tunings = []
+    ranges, tunings = study.present_ranges, []
     for value in space[name].points() or ():
         key = spelled(value)
         trials = [trial for trial in kept if choice_of(trial.stored, name) == key]
         own = [trial for trial in ranked if choice_of(trial.stored, name) == key]
         spent = _spent(study, trials, key, unit)
-        tunings.append(Tuning(value, trials, own, sign, spent, fixed, space, is_grid, unit))
+        tunings.append(Tuning(value, trials, own, sign, spent, fixed, space, is_grid, unit, ranges))
     return tunings
 
 
@@ -268,10 +270,19 @@ def _place(dimension: Dimension, value: Any) -> float | None:
 
 def _can_pass(dimension: Dimension, is_high: bool) -> bool:
     """A range that starts at 0, as dropout's does, seldom can go lower. Nor can a count from 1."""
-    low = (
-        dimension.low if isinstance(dimension, Floats | Integers) else min(dimension.points() or ())
-    )
+    if isinstance(dimension, Floats | Integers):
+        return is_high or _steps_below(dimension) > 0
+    low = min(dimension.points() or ())
     return is_high or not (low == 0 or (type(low) is int and low == 1))
+
+
+def _steps_below(dimension: Floats | Integers) -> float:
+    """How many steps lower the range can begin without passing 0, or for a count 1."""
+    if dimension.low == 0:
+        return 0
+    if dimension.low < 0 or not dimension.step:
+        return math.inf
+    return int((dimension.low - isinstance(dimension, Integers)) / dimension.step + 1e-9)
 
 
 def _beyond(start: float, end: float, dimension: Floats | Integers) -> float:
@@ -282,7 +293,7 @@ def _beyond(start: float, end: float, dimension: Floats | Integers) -> float:
         further = max(further, 0.0) if end > 0 else further
         further = min(further, (1 + end) / 2) if 0 <= start < end < 1 else further  # A rate.
     if step := dimension.step:
-        steps = max(int(abs(further - end) / step), 1) * (1 if end > start else -1)
-        further = round(end + steps * step, 12)
-        return max(further, 1) if isinstance(dimension, Integers) and end > 0 else further
+        steps: float = max(int(abs(further - end) / step), 1)
+        steps = steps if end > start else -min(steps, _steps_below(dimension))
+        return round(end + steps * step, 12)
     return float(f"{further:.2g}") if abs(further - end) > abs(end) / 10 else round(further, 6)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
@@ -18,11 +19,17 @@ from sweeper.study.record import Outcome, is_doubted, stored_record
 class Observation:
     """What one trial says about its parameters."""
 
-    def __init__(self, trial: FrozenTrial, minimize: bool, length: int) -> None:
+    def __init__(
+        self,
+        trial: FrozenTrial,
+        minimize: bool,
+        length: int,
+        ranges: Mapping[str, BaseDistribution] = {},
+    ) -> None:
         """`length` is the steps of a training, for a trial that has no length of its own."""
         sign, record = 1 if minimize else -1, stored_record(trial)
         self.trial, self.number = trial, trial.number
-        self.point = Point.of(trial.params, trial.distributions)
+        self.point = Point.of(trial.params, trial.distributions, ranges)
         self.is_defaults = bool(record.get("is_defaults"))
         steps = sorted(trial.intermediate_values)
         losses = [sign * trial.intermediate_values[step] for step in steps]
@@ -53,16 +60,19 @@ def usual_length(trials: Sequence[FrozenTrial], max_step: int | None = None) -> 
 
 
 def observe(
-    trials: Sequence[FrozenTrial], minimize: bool, max_step: int | None = None
+    trials: Sequence[FrozenTrial],
+    minimize: bool,
+    max_step: int | None = None,
+    ranges: Mapping[str, BaseDistribution] = {},
 ) -> list[Observation]:
     """Those of the trials that have parameters, and were not doubted."""
     length = usual_length(trials, max_step)
-    return [Observation(trial, minimize, length) for trial in trials if says_something(trial)]
+    return [Observation(each, minimize, length, ranges) for each in trials if says_something(each)]
 
 
 def observe_in(study: StudySnapshot, trials: Iterable[TrialSnapshot]) -> list[Observation]:
     stored = [trial.stored for trial in trials]
-    return observe(stored, study.directions[0] == "minimize", study.max_step)
+    return observe(stored, study.directions[0] == "minimize", study.max_step, study.present_ranges)
 
 
 def says_something(trial: FrozenTrial) -> bool:

@@ -77,9 +77,16 @@ class Point:
     positions: Mapping[str, float]
 
     @classmethod
-    def of(cls, params: Mapping[str, Any], distributions: Mapping[str, BaseDistribution]) -> Point:
+    def of(
+        cls,
+        params: Mapping[str, Any],
+        drawn_from: Mapping[str, BaseDistribution],
+        ranges: Mapping[str, BaseDistribution] = {},
+    ) -> Point:
+        """`ranges` replace those that have changed since the trial was drawn."""
+        distributions = {name: ranges.get(name, each) for name, each in drawn_from.items()}
         positions = {name: position_of(distributions[name], v) for name, v in params.items()}
-        return cls(dict(distributions), positions)
+        return cls(distributions, positions)
 
 
 class Points:

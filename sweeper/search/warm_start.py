@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from optuna.distributions import BaseDistribution, FloatDistribution
-from optuna.trial import FrozenTrial
 
 from sweeper.access.reading import read_study
+from sweeper.access.snapshot import StudySnapshot
 from sweeper.config.readers import Invalid
 from sweeper.config.settings import Settings
 from sweeper.config.space import Space
@@ -42,9 +42,9 @@ def read_warm_start(paths: Sequence[Path], minimize: bool, space: Space) -> Warm
     """Learn from study folders or their configs. `space` is empty if the objective defines it."""
     warm, earlier = WarmStart(), []
     for path in paths:
-        trials = _read_trials(path, minimize)
-        best = _best_params(trials, minimize)
-        names = {name for trial in trials for name in trial.params}
+        study = _read_study(path, minimize)
+        best = _best_params(study, minimize)
+        names = {name for trial in study.trials for name in trial.drawn}
         if not best:
             warm.warnings.append(f"`warm_start`: {path} has no results yet, and is unused")
         elif space and names.isdisjoint(space):
@@ -58,9 +58,9 @@ def read_warm_start(paths: Sequence[Path], minimize: bool, space: Space) -> Warm
     return warm
 
 
-def _best_params(trials: Sequence[FrozenTrial], minimize: bool) -> list[dict[str, Any]]:
+def _best_params(study: StudySnapshot, minimize: bool) -> list[dict[str, Any]]:
     """The parameters of the better half of a study's trials, best first, without failures."""
-    observations = observe(trials, minimize)
+    observations = observe([t.stored for t in study.trials], minimize, ranges=study.present_ranges)
     better = best_first(observations)[: math.ceil(len(observations) / 2)]
     return [real_params(each.trial) for each in better]
 
@@ -79,7 +79,7 @@ def first_to_try(
     return first
 
 
-def _read_trials(path: Path, minimize: bool) -> list[FrozenTrial]:
+def _read_study(path: Path, minimize: bool) -> StudySnapshot:
     try:
         snapshot = read_study(path)
     except ConfigError as error:
@@ -90,7 +90,7 @@ def _read_trials(path: Path, minimize: bool) -> list[FrozenTrial]:
             f"`warm_start`: {path} was set to {' and '.join(snapshot.directions)}, but this sweep"
             f" is set to {direction}; name a study of the same metric, or correct `direction`"
         )
-    return [trial.stored for trial in snapshot.trials]
+    return snapshot
 
 
 def _as_drawn(space: Space, params: Mapping[str, Any]) -> dict[str, Any]:

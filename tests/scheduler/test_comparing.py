@@ -11,7 +11,9 @@ import pytest
 from sweeper import ConfigError
 from sweeper.access.reading import read_study
 from sweeper.analysis.answer import Answer
+from sweeper.analysis.tuning import tunings_of
 from sweeper.errors import SweepFailed
+from sweeper.search.observations import observe_in
 from sweeper.views.status import status_json
 from sweeper.views.summary import print_summary
 from tests.scheduler.in_memory import Killed
@@ -355,3 +357,40 @@ def test_without_noise_the_finalist_of_a_lopsided_loss_is_its_best_run(sweeps, s
     listed = [{"x": round(1.1 + step / 10, 1)} for step in range(9)]
     sweeps.run(objective, **settings(n_trials=18, enqueue=listed))
     assert [each["params"]["x"] for each in compared(sweeps).values()] == [1.5, 1.5]
+
+
+def test_trials_from_before_a_range_was_widened_keep_their_place_in_the_fit(sweeps):
+    def objective(trial):
+        return 10 * (trial.params["x"] - 1.3) ** 2
+
+    listed = [{"x": x} for x in (1.5, 1.6, 1.7, 1.8, 1.9, 2.0)]
+    narrow = {"x": {"low": 1.5, "high": 2.0}}
+    sweeps.run(objective, **settings(n_trials=12, enqueue=listed, space=narrow))
+    listed += [{"x": x} for x in (1.0, 1.1, 1.2, 1.3, 1.4)]
+    sweeps.run(objective, **settings(n_trials=22, enqueue=listed))
+    widened = tunings_of(sweeps.study)[0]
+    places = [each.point.positions["x"] for each in observe_in(sweeps.study, widened.trials)]
+    assert places == pytest.approx([trial.params["x"] - 1 for trial in widened.trials])
+    sweeps.sweeper(objective, **settings(n_trials=22, enqueue=listed)).run(fresh=True)
+    never_narrow = tunings_of(sweeps.study)[0]
+    assert widened.headroom(0.02) == pytest.approx(never_narrow.headroom(0.02))
+
+
+@pytest.mark.parametrize(
+    ("searched", "wider"),
+    [
+        ({"low": 16, "high": 64, "step": 8}, "x: {low: 8, high: 64, type: int, step: 8}"),
+        ({"low": 8, "high": 64, "step": 8}, None),
+        (
+            {"low": 0.3, "high": 0.9, "step": 0.2},
+            "x: {low: 0.1, high: 0.9, type: float, step: 0.2}",
+        ),
+        ({"low": 0.1, "high": 0.9, "step": 0.2}, None),
+    ],
+)
+def test_a_wider_range_stays_on_its_steps_and_keeps_its_sign(sweeps, searched, wider):
+    listed = [{"x": searched[end]} for end in ("low", "high")]
+    asked = settings(n_trials=4, enqueue=listed, space={"x": searched})
+    sweeps.run(lambda trial: trial.params["x"], **asked)
+    edges = tunings_of(sweeps.study)[0].edges(noise=0.0)
+    assert [edge.wider for edge in edges] == ([wider] if wider else [])
