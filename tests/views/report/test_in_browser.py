@@ -133,3 +133,11 @@ def test_several_objectives_get_a_pareto_plot_and_a_long_table_gets_pages(stage,
         assert page.locator("tr.leads td:nth-child(2)").all_inner_texts() == ["0", "1", "2"]
         page.click("#next")
         assert column(page, "trial") == [str(number) for number in range(50, 60)]
+
+
+def test_the_page_of_a_resumed_trial_says_so_once(stage, browser):
+    history = [{"outcome": "interrupted", "seconds": 1, "first_step": step} for step in (1, 5)]
+    with opened(browser, write_report(stage.study(stage.trial(0, 1.0, history=history)))) as page:
+        page.click("#trials tbody a")
+        page.wait_for_selector("#facts dt")
+        assert page.locator("#facts dt").all_inner_texts().count("resumed") == 1
