@@ -117,7 +117,5 @@ class Program:
         return (getattr(self.objective, "file", None) or "sweep",)
 
     def _hash_seed(self) -> dict[str, str]:
-        """A seeded sweep fixes PYTHONHASHSEED too, as it decides the order of sets of strings."""
-        if self.settings.seed is None or "PYTHONHASHSEED" in os.environ:
-            return {}
-        return {"PYTHONHASHSEED": str(self.settings.seed)}
+        """It decides the order of sets of strings, from which scripts often number their labels."""
+        return {"PYTHONHASHSEED": os.getenv("PYTHONHASHSEED") or str(self.settings.seed or 0)}

@@ -31,9 +31,9 @@ def _warnings(costs: Costs, total: float, is_over: bool) -> Iterator[tuple[str, 
         yield (
             "starts_over",
             "a paused trial was no longer frozen and started over, and the repeated steps count"
-            f" against the budget: so far {ledger.redone} of {ledger.steps}. A Python objective"
-            " can save with `trial.checkpoint()` before it raises TrialPruned, and load"
-            " `trial.last_checkpoint`",
+            f" against the budget: so far {ledger.redone} of {ledger.steps}. Only a Python"
+            " objective can avoid that: save with `trial.checkpoint()` before it raises"
+            " TrialPruned, and load `trial.last_checkpoint`",
         )
     # Trials may differ from `max_step`. If all end at one other step, the setting is a mistake.
     given, last = costs.given_max_step, min(ledger.last_steps, default=0)

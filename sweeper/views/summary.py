@@ -193,7 +193,7 @@ def _how_to_confirm(study: StudySnapshot, answer: Answer) -> Iterator[Text]:
 def _against_defaults(best: TrialSnapshot, study: StudySnapshot) -> Iterator[Text]:
     if trial := study.defaults:
         if trial.number == best.number:
-            yield Text("These are your defaults: no other trial did better.")
+            yield Text("These are your defaults: no trial that completed did better.")
         elif trial.values:
             yield Text(
                 f"Your defaults gave {show_values(trial.values, 6)}, in trial {trial.number}."

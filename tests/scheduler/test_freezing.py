@@ -122,6 +122,31 @@ def test_a_failure_just_after_a_thaw_costs_no_retry(sweeps):
     assert not any(trial.record.retries for trial in trials)
 
 
+def test_a_trial_whose_files_went_while_it_was_frozen_runs_again_and_freezing_ends(sweeps):
+    saved = []
+
+    def objective(trial):
+        saved[:] = [trial]  # Each deletes the checkpoints that it finds, and loads its own last.
+        value = yield from training(trial)
+        if saved[0] is not trial:
+            raise FileNotFoundError("3.pkl")
+        return value
+
+    trials = sweeps.run(objective, **THREE)
+    assert values(trials) == WHOLE
+    assert sum("files that trials share" in notice for notice in sweeps.notices) == 1
+
+
+def test_a_late_failure_that_also_comes_without_a_pause_is_checked_once(sweeps):
+    def objective(trial):
+        value = yield from training(trial)
+        return value if trial.number == 0 else 1 / 0
+
+    trials = sweeps.run(objective, **THREE)
+    assert [trial.outcome.value for trial in trials] == ["complete", "error", "error"]
+    assert sum(trial.record.attempts - 1 for trial in trials) == 1
+
+
 def test_running_out_of_memory_beside_frozen_trials_is_tried_again_without_them(sweeps):
     def objective(trial):
         if sweeps.coordinator.launcher.frozen and trial.number == 2:

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import subprocess
 import zipfile
 
 import pytest
@@ -165,6 +166,16 @@ def test_a_seed_gives_the_same_draws_whether_libraries_were_preloaded_or_not(pro
     """
     trials = project.run(source, n_trials=7, seed=5)
     assert len({trial["values"][0] for trial in trials}) == 1
+
+
+def test_sets_of_strings_have_one_order_in_every_run_and_repeat(project, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    project.write("train.py", "print('loss', hash('label') % 10**6)")
+    for n_trials in (1, 2):
+        trials = project.run(command="python train.py", metric="loss", n_trials=n_trials)
+    script = project.sweep("show", "sweeps/demo", 0).stdout
+    repeated = subprocess.run(["sh"], input=script, capture_output=True, text=True).stdout
+    assert trials[0]["values"] == trials[1]["values"] == [int(repeated.split()[-1])]
 
 
 @pytest.mark.ci

@@ -1,9 +1,10 @@
 """Runs a trial again if freezing, its own or a neighbour's, may have changed how it ended.
 
 A frozen process's clocks go on, and its connections may time out. So a script that trains until a
-deadline ends early after a thaw, and another may fail. Such a trial starts over and is not paused.
-If it then gets further, the study keeps no trial frozen from there on. The same holds once trials
-are seen to share a file or a port, which does no harm while they run one after the other.
+deadline ends early after a thaw. Another may fail, even much later, as when other trials have
+deleted its files. Such a trial starts over and is not paused. If it then gets further or no longer
+fails, the study keeps no trial frozen from there on. The same holds once trials are seen to share a
+file or a port, which does no harm while they run one after the other.
 """
 
 from __future__ import annotations
@@ -45,6 +46,9 @@ class FreezingChecks(p.Policy):
         self._frozen_spans: dict[str, list[tuple[float, float]]] = {}
         self._overwritten: dict[str, str] = {}
         """By token: a file that the attempt read, and that was written while it was frozen."""
+        self._causes: set[str | None] = set()
+        """Of the failures that have come without a pause."""
+        self._failed_after_thaw: set[TrialId] = set()
         self._orders: list[p.Order] = []
 
     def judge(self, attempt: Attempt, sweep: p.Sweep) -> p.Judgement | None:
@@ -88,12 +92,16 @@ class FreezingChecks(p.Policy):
             self._orders += (p.Release(a) for a in sweep.paused.values() if a.is_beside(place))
             why = f"{verdict.outcome} beside frozen trials; again without them"
             return p.Rerun(record.but(starts_over=True), why, is_free=True)
+        if not attempt.progress.is_thawed and verdict.outcome.is_fault:
+            self._causes.add(verdict.cause)
         if record.freezing == "suspected":
             return self._conclude_check(attempt, verdict, record, sweep)
         if not attempt.progress.is_thawed:
             return None
-        if verdict.outcome.is_fault and _is_soon_after_thaw(attempt, sweep):
-            return p.Rerun(_anew(record), f"{verdict.reason}, just after a pause; starting over")
+        is_suspect = verdict.cause not in self._causes or _is_soon_after_thaw(attempt, sweep)
+        if verdict.outcome.is_fault and is_suspect:
+            self._failed_after_thaw.add(id)
+            return p.Rerun(_anew(record), f"{verdict.reason}, after a pause; starting over")
         if verdict.outcome is Outcome.COMPLETE and self._may_have_met_deadline(attempt, sweep):
             why = "it ended early after a pause, perhaps by the clock; starting over, unpaused"
             return p.Rerun(_anew(record), why)
@@ -134,11 +142,13 @@ class FreezingChecks(p.Policy):
             return None
         thawed = max(index for index, each in enumerate(record.history) if each.is_thawed)
         reached = max(each.last_step or 0 for each in record.history[: thawed + 1])
-        if (attempt.progress.last_step or 0) <= reached:
+        has_failed = attempt.trial and attempt.trial.id in self._failed_after_thaw
+        if (attempt.progress.last_step or 0) <= reached and not has_failed:
             self._was_harmless = True
             return with_verdict(record.but(freezing="harmless"), verdict)
         seen = "a trial got further without a pause than with one"
-        self._stop_freezing(f"{seen}, so the script may have a deadline or a connection", sweep)
+        causes = "a deadline, a connection or files that trials share"
+        self._stop_freezing(f"{seen}, so the script may have {causes}", sweep)
         return with_verdict(record.but(freezing="harmful"), verdict)
 
 
