@@ -109,8 +109,15 @@ class Tuning:
     @cached_property
     def is_exhaustive(self) -> bool:
         """Whether every setting has been tried."""
-        sizes = map(count_values, self._distributions.values())
-        ended = (trial for trial in self.trials if not trial.outcome.is_fault)
+        present = {name: self.ranges.get(name, each) for name, each in self._distributions.items()}
+        sizes = map(count_values, present.values())
+        ended = (
+            trial
+            for trial in self.trials
+            if not trial.outcome.is_fault
+            # A setting from an earlier range may lie outside the present one.
+            and all(present.get(n, each) == each for n, each in trial.stored.distributions.items())
+        )
         return len({self._setting(trial) for trial in ended}) >= math.prod(sizes)
 
     def headroom(self, noise: float) -> Array:

@@ -277,3 +277,5 @@ def reporting_errors() -> Iterator[None]:
 
         print("\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)

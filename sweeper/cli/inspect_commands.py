@@ -72,6 +72,9 @@ def status(study: Path, *, as_json: bool, watch: bool = False) -> None:
 
 def top(studies: Sequence[Path], count: int, *, as_json: bool) -> None:
     snapshots = [read_study(path) for path in dict.fromkeys(find_folder(s).path for s in studies)]
+    for snapshot in snapshots:
+        if snapshot.doubts_direction:
+            raise ConfigError(str(snapshot.doubt))
     if len({snapshot.directions for snapshot in snapshots}) > 1:
         print("warning: the studies' directions differ, so each is ranked alone", file=sys.stderr)
     ranked = overview.best_trials(snapshots, count)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from sweeper.formatting import show_duration
@@ -17,6 +18,12 @@ def budget_notices(costs: Costs, total: float, slots: int, *, is_over: bool) -> 
         rest = (total - costs.spent) * seconds / min(slots, total)
         told = f"one training{steps} takes about {_rounded(seconds)}, and the rest of the budget"
         yield Notice(f"{told} about {_rounded(rest)} plus each trial's start", False, "budget")
+    if (length := costs.unit_length) and costs.fewest_steps > length / 2:
+        steps = f"{min(math.ceil(costs.fewest_steps), length):,} of {length:,} steps"
+        told = (
+            f"a trial takes longer to start than to train, so none is paused in its first {steps}"
+        )
+        yield Notice(told, False, "budget:slow_start")
     for key, text in _warnings(costs, total, is_over):
         yield Notice(text, key=f"budget:{key}")
 

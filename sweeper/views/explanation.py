@@ -15,6 +15,7 @@ from sweeper.formatting import counted, one_line, printable
 from sweeper.study.layout import shown
 from sweeper.views import event_lines
 from sweeper.views.console import size_of, write_lines
+from sweeper_workers.protocol.job import HYDRA_APPLICATION
 
 
 def summary_lines(study: StudySnapshot, width: int) -> Iterator[Text]:
@@ -72,6 +73,8 @@ def _basis(study: StudySnapshot, explanation: Explanation) -> str:
 
 def _how_to_go_on(study: StudySnapshot) -> str:
     where = "give Sweeper this as `space`" if study.in_python else "put this in the config"
+    if str(study.settings.get("objective")).endswith(HYDRA_APPLICATION):
+        where = "put these entries in hydra.sweeper.params"
     limit = "budget" if study.budget else "n_trials"
     kept = " It still holds your defaults." * bool(study.settings.get("defaults"))
     return f"# For the next sweep, {where} and raise `{limit}`.{kept}"

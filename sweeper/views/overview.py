@@ -104,7 +104,7 @@ def study_folders(folder: Path) -> dict[str, StudyFolder]:
 
 
 def print_list(studies: Sequence[Listed]) -> None:
-    rows = [["name", "state", "spent", "best", "dir"]]
+    rows = [["name", "state", "ended trials", "best", "dir"]]
     for study in studies:
         spent = "" if study.spent is None else str(study.spent)
         rows.append([study.name, study.state, spent, _best_cell(study), shown(study.folder.path)])

@@ -531,6 +531,12 @@ def test_a_value_that_is_held_out_or_was_named_as_training_is_no_doubt(output, n
     assert readings(output, name=name) and not doubt_for(output, name)
 
 
+def test_a_test_score_beside_a_validation_value_is_a_doubt_that_offers_both():
+    output = "Epoch: 1 loss_train: 1.6 loss_val: 1.5\nTest set results: loss= 1.4 accuracy= 0.6\n"
+    assert "of the test data" in (doubt := doubt_for(output))
+    assert follow_advice(doubt, output) == [[1.5], [1.4]]
+
+
 OVERFITS = "".join(f"epoch {n}: val_loss={v}\n" for n, v in enumerate([0.9, 0.45, 0.5, 0.6]))
 TRAINED = (
     "".join(f"{{'val_loss': '{v}', 'epoch': '{n}'}}\n" for n, v in enumerate([0.9, 0.45, 0.6], 1))
@@ -579,6 +585,7 @@ def test_a_reading_has_the_other_numbers_of_its_line_but_for_times_and_sizes():
         (MNIST, "acuracy", "Accuracy"),
         (TRAINER, "val_acc", "eval_accuracy"),
         (NANOGPT, "val_loss", "val loss"),
+        ("loss_train: 1 loss_val: 2", "val_loss", "loss_val"),
         ("Train Epoch: 1 Loss: 9", "loss", None),
         ("loss=9 train_loss=9", "val_loss", None),
         ("val_acc_top5=9", "val_acc_top1", None),

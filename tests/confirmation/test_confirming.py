@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import signal
 from collections import Counter
 
@@ -87,6 +88,8 @@ def test_the_winner_is_the_best_on_fresh_seeds_and_a_kill_repeats_no_run(project
     runs = {(row["finalist"], row["params_x"]) for row in csv.DictReader(table)}
     assert runs == {("0", "3"), ("2", "1"), ("3", "2")}
     assert "Use trial 3" in (project.path / "sweeps/demo/report.html").read_text()
+    [advised] = re.findall(r"best/: sweep (.*)", project.sweep("show", "sweeps/demo").stdout)
+    assert f"seed {winner['seed']}: " in project.sweep(*advised.split()).stdout
     refusal = project.sweep("resume", "sweeps/demo/confirmation", status=2).stderr
     assert "sweep confirm sweeps/demo" in refusal
 

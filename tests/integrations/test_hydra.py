@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import signal
 import subprocess
 import sys
 from importlib.metadata import version
@@ -615,3 +616,15 @@ def test_the_options_of_a_group_are_compared_with_derived_values_and_a_requireme
         lr, seen = trial["params"]["lr"], seen_by(project, trial)
         assert lr > 1.9 and trial["values"] == [lr * (lr * 3)]
         assert seen["note"] == trial["derived"]["note"] == str(project.path / trial["dir"])
+
+
+@pytest.mark.ci
+def test_a_config_gets_the_trials_seed_and_ctrl_c_gives_no_traceback(project):
+    write_application(project)
+    asked = [*MULTIRUN, "lr=1,2", "+seed=10", *keys(name="demo", **{"derived.seed": "seed"})]
+    sweep = project.background("train.py", *asked, "act=wait")
+    wait_until(lambda: list(project.path.glob("sweeps/demo/trials/*/files/seen.json")))
+    sweep.send_signal(signal.SIGINT)
+    assert sweep.wait() == 130 and "Traceback" not in sweep.output()
+    [trial] = project.trials()
+    assert seen_by(project, trial)["seed"] == trial["seed"] != 10

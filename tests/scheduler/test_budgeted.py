@@ -306,6 +306,13 @@ def test_a_slow_start_up_moves_the_first_pause_later():
     assert min(Sweep(Objective(64, start_up=16), 6).run().stops[4:-2]) >= 8
 
 
+def test_a_start_up_that_leaves_little_to_pause_is_told():
+    assert "slow_start" not in Sweep(Objective(64, start_up=16), 6).run().warnings
+    assert (
+        "first 48 of 64 steps" in Sweep(Objective(64, start_up=96), 6).run().warnings["slow_start"]
+    )
+
+
 def test_the_least_promising_frozen_trial_goes_first_and_no_trial_starts_until_it_has():
     sweep = Sweep(Objective(most_frozen=2), 10, slots=4)
     tokens = [sweep.fill_a_slot() for _ in range(4)]

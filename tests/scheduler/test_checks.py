@@ -8,6 +8,7 @@ import pytest
 
 from sweeper import ConfigError
 from sweeper.access.reading import read_study
+from sweeper.cli import inspect_commands
 from sweeper.views.status import status_json
 from sweeper_workers.protocol import messages as wire
 
@@ -80,6 +81,8 @@ def test_a_climbing_curve_asks_for_a_direction_and_its_trial_is_kept(sweeps, lim
     assert outcomes(sound(sweeps.study.trials))[0] == "complete"
     assert "has no `direction`" in sweeps.doubt(following(climbing), **SCORE, **limit)
     assert status_json(sweeps.study)["best"] is None
+    with pytest.raises(ConfigError, match="has no `direction`"):
+        inspect_commands.top([sweeps.folder], 3, as_json=True)
 
     trials = sweeps.run(following(climbing), **SCORE, **limit, direction="maximize")
     assert (trials[0].outcome, trials[0].record.attempts) == ("complete", 1)

@@ -394,3 +394,14 @@ def test_a_wider_range_stays_on_its_steps_and_keeps_its_sign(sweeps, searched, w
     sweeps.run(lambda trial: trial.params["x"], **asked)
     edges = tunings_of(sweeps.study)[0].edges(noise=0.0)
     assert [edge.wider for edge in edges] == ([wider] if wider else [])
+
+
+def test_settings_from_before_a_range_was_narrowed_do_not_exhaust_it(sweeps):
+    def objective(trial):
+        return trial.params["x"]
+
+    listed = [{"x": x} for x in (2, 3, 4)]
+    wide, narrow = ({"x": {"low": low, "high": 9}} for low in (2, 7))
+    sweeps.run(objective, **settings(n_trials=6, enqueue=listed, space=wide))
+    sweeps.run(objective, **settings(n_trials=8, space=narrow))
+    assert not tunings_of(sweeps.study)[0].is_exhaustive

@@ -11,6 +11,7 @@ from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.standings import ConfirmationPlan, Run
 from sweeper.config.settings import Settings
 from sweeper.formatting import show_values
+from sweeper_workers.protocol.job import HYDRA_APPLICATION
 
 _SECONDS_WORTH_SAVING = 20
 """A cheap objective may well have no randomness. Its confirmation runs to the end, and the verdict
@@ -45,6 +46,9 @@ def check_seed(
     fix = "Seed the training with `trial.seed`."
     if settings.seed_warnings():
         fix = "Pass `{seed}` to the script's flag for its seed, in `command`:\n  --seed {seed}"
+    elif str(settings.objective).endswith(HYDRA_APPLICATION):
+        fix = "Give the trial's seed to the config's key for it, here `seed`:"
+        fix += "\n  hydra.sweeper.derived.seed=seed"
     elif settings.command:
         fix = "Have the script seed its training with the seed that it is given."
     fix += "\nIf the training has no randomness, it needs no `confirm`."

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from sweeper.analysis.answer import Answer
 from sweeper.config.secrets import HIDDEN
-from sweeper.formatting import show_values
+from sweeper.formatting import counted, show_values
 from sweeper.objective.source import Source
 from sweeper.storage.internals import system_attrs
+from sweeper.study.layout import shown
 from sweeper.study.record import Outcome
 from sweeper.study.restore_secrets import has_secret, texts_in
 from sweeper.views.repeat.shell import quote
@@ -27,12 +29,23 @@ def heading(subject: Subject) -> Iterator[str]:
     ended = f"gave {show_values(trial.record.values)}" if trial.record.values else trial.outcome
     yield f"{subject.study.name}, trial {trial.number}, seed {trial.record.seed}: {ended}"
     yield " ".join(f"{name}={value}" for name, value in trial.params.items()) or "no parameters"
+    yield from _confirmation(subject)
     if not subject.run_folder:
         yield "Its commit and libraries were not recorded. These are the last run's settings."
         return
     yield from _code(subject)
     if found := libraries(subject):
         yield ", ".join(f"{name} {version}" for name, version in found.items())
+
+
+def _confirmation(subject: Subject) -> Iterator[str]:
+    """After a verdict, neither the answer's value nor its files are those of this one run."""
+    answer = Answer(subject.study)
+    best, run = answer.best, answer.model_run
+    if best and best.seeds and run and best.trial.number == subject.trial.number:
+        yield f"On {counted(best.seeds, 'fresh seed')} its mean is {show_values([best.value])}."
+        runs = quote(shown(subject.study.folder.confirmation.path))
+        yield f"To repeat the one whose files are in best/: sweep show {runs} {run.number}"
 
 
 def libraries(subject: Subject) -> dict[str, str]:

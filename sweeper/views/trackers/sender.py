@@ -19,6 +19,7 @@ from threading import Event, Lock, Thread
 from typing import IO, Any, NamedTuple, Protocol
 from urllib.parse import unquote
 
+from sweeper.config.secrets import HIDDEN, scrub
 from sweeper.study.metrics import Measurement
 
 SEND_INTERVAL = 1.0
@@ -103,7 +104,7 @@ class PointReader:
             for name, value in measured.metrics.items():
                 step = self._counts[name] if measured.step is None else measured.step
                 self._counts[name] += 1
-                # As in Optuna, a step that a later attempt goes over again keeps its first value.
+                # A tracker cannot replace a point, so a repeated step keeps its first value.
                 attempt, reached = self._latest.get(name, (measured.attempt, step))
                 if attempt < measured.attempt and step <= reached:
                     continue
@@ -235,7 +236,7 @@ def _describe_error(error: Exception, destination: Destination) -> str:
     uri = destination.uri or ""
     usual = "W&B" if destination.tracker == "wandb" else "the study folder"
     text = f"to {uri or usual}: {type(shown).__name__}: {shown}"
-    for pattern in (r"://[^:/]*:(.+)@", r"://([^:/]+)@", r"(?i)(?:password|pwd|token)=([^&;]+)"):
-        for secret in re.findall(pattern, uri):
-            text = text.replace(secret, "***").replace(unquote(secret), "***")
+    text = scrub(text, uri)
+    for token in re.findall(r"://([^:/]+)@", uri):  # A server may take one in place of a user.
+        text = text.replace(token, HIDDEN).replace(unquote(token), HIDDEN)
     return " ".join(text.split())[:400]

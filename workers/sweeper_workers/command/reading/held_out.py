@@ -22,6 +22,8 @@ class HeldOutValues:
         """`tuned` has the names of all the study's metrics."""
         self.found: dict[str, Match] = {}
         """An example for each name."""
+        self.of_validation: dict[str, Match] = {}
+        """Those of them that are no test scores."""
         self._known = {metric.name, *tuned}
         self._is_chosen = bool(metric.pattern or SPLIT_IN_NAME.search(metric.name.lower()))
         self._name = metric.name.lower()
@@ -45,3 +47,5 @@ class HeldOutValues:
                 is_held_out = context.split in ("val", "test") or SPLIT_IN_NAME.search(name.lower())
                 if is_held_out and not context.labels & PREAMBLE:
                     self.found.setdefault(name, match)
+                    if context.split != "test" and "test" not in name.lower():
+                        self.of_validation.setdefault(name, match)

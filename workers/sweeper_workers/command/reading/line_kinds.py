@@ -220,10 +220,10 @@ class LineKinds:
                 return [last.match, self._best]
         return []
 
-    def of_training(self) -> Match | None:
-        """The latest value, unless its line says that it is of a validation or test split."""
+    def latest_of(self, *splits: str) -> Match | None:
+        """The latest value, if its line says that it is of one of these splits."""
         last = self._last
-        return last.match if last and last.context.split in ("", "train") else None
+        return last.match if last and last.context.split in splits else None
 
     def _sums_up(self, last: Context, kinds: list[_Kind]) -> bool:
         if len(kinds) != 2 or kinds[0].context.split != kinds[1].context.split:

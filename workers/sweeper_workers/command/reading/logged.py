@@ -68,7 +68,7 @@ class LoggedMetric:
         metric, openings = self._metric, self._by_opening
         if self._held_out.found and self.values:
             (match,) = Scanner(metric).scan(_as_line(metric.name, self.values[-1]))
-            return Misreadings(metric).training_value(match, self._held_out.found, setting)
+            return Misreadings(metric).wrong_split(match, "training", self._held_out.found, setting)
         if not at_end or self.summary is not None:
             return None
         # A script that goes back to its first run, after those of the folds, logs the result there.

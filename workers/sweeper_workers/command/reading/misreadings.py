@@ -156,10 +156,11 @@ class Misreadings:
         fix = "  For any other value, such as a mean, have the script print it under its own name."
         return "\n".join([*text, fix])
 
-    def training_value(self, match: Match, held_out: Mapping[str, Match], setting: Setting) -> str:
-        text = [
-            f"`{self._name}` seems to be of the training data, and there is a held-out value too:"
-        ]
+    def wrong_split(
+        self, match: Match, split: str, held_out: Mapping[str, Match], setting: Setting
+    ) -> str:
+        kind = "validation" if split == "test" else "held-out"
+        text = [f"`{self._name}` seems to be of the {split} data, and there is a {kind} value too:"]
         for name, other in held_out.items():
             line = setting(self._metric.model_copy(update={"name": name}))
             text.append(f"  {excerpt(other.line, other.name_at)}")

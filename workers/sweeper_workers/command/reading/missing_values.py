@@ -19,6 +19,8 @@ _ANY_NAME = re.compile(rf"{NAME_START}([A-Za-z_][\w./-]{{0,60}}){ASSIGNED}{NUMBE
 class MetricNotFound(Exception):
     """The command ended well, but gave no value for the metric."""
 
+    __module__ = "builtins"  # A traceback then gives its name alone.
+
 
 def never_logged(name: str, logged: Collection[str]) -> MetricNotFound:
     seen = ", ".join(list(logged)[:MAX_NAMES]) or "no numbers"
@@ -58,7 +60,7 @@ def misspelt_in(output: str, name: str) -> str | None:
 
 
 def closest_names(name: str, names: Iterable[str]) -> list[str]:
-    """Those that differ only in case, in punctuation, by a usual abbreviation or by a typo."""
+    """Those that differ only in case, punctuation or word order, or by an abbreviation or typo."""
 
     def plain(text: str) -> str:
         text = re.sub(r"[\W_]+", " ", text.lower())
@@ -67,7 +69,7 @@ def closest_names(name: str, names: Iterable[str]) -> list[str]:
         return text.strip()
 
     def likeness(other: str) -> float:
-        if plain(other) == plain(name):
+        if sorted(plain(other).split()) == sorted(plain(name).split()):
             return 1
         marks = [re.findall(r"\d+|train|test|val", plain(each)) for each in (name, other)]
         ratio = difflib.SequenceMatcher(None, name.lower(), other.lower()).ratio()

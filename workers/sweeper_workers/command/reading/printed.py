@@ -128,8 +128,10 @@ class MetricReader:
         """Why the values may not be those that the user means, if they may not."""
         if rivals := self._kinds.rivals(at_end=self._has_ended):
             return self.misreadings.several_kinds(rivals, setting)
-        if self._held_out.found and (match := self._kinds.of_training()):
-            return self.misreadings.training_value(match, self._held_out.found, setting)
+        if self._held_out.found and (match := self._kinds.latest_of("", "train")):
+            return self.misreadings.wrong_split(match, "training", self._held_out.found, setting)
+        if (others := self._held_out.of_validation) and (match := self._kinds.latest_of("test")):
+            return self.misreadings.wrong_split(match, "test", others, setting)
         if text := self.misreadings.partly_read(setting):
             return text
         if not self._has_ended:
