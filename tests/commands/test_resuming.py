@@ -148,6 +148,24 @@ def test_what_a_script_gave_to_log_counts_until_it_starts_over(tmp_path):
         trial.finish()
 
 
+@pytest.mark.parametrize("names", [["loss"], ["loss", "size"]])
+@pytest.mark.parametrize(
+    ("options", "result"), [({"reduce": "best"}, 1), ({"reduce": "mean", "window": 4}, 3)]
+)
+@pytest.mark.parametrize("n_before", [0, 2, 3])
+def test_a_value_that_is_printed_and_given_to_trial_log_counts_once(
+    tmp_path, names, options, result, n_before
+):
+    trial = Trial(tmp_path, *names, **options)
+    for epoch, loss in enumerate((5.0, 1.0, 4.0, 3.0, 4.0), 1):
+        if epoch in (1, n_before + 1):
+            scores = trial.attempt()
+        scores.is_stopping = epoch == n_before
+        trial.log({"loss": loss})
+        scores.take_output(f"epoch {epoch} loss {loss} size=7\n".encode())
+    assert scores.results()[0] == result
+
+
 def test_values_logged_to_wandb_go_on_by_their_epoch(tmp_path):
     trial = Trial(tmp_path, "loss", reduce="best")
     for losses in ({1: 3, 2: 1, 3: 0}, {3: 2, 4: 4}):

@@ -41,6 +41,8 @@ class History:
         """Whether the trial's folder holds anything to resume from."""
         self.n_logged: dict[str, int] = {}
         """How many values of each name had been logged before the last start in an empty folder."""
+        self.copies: dict[str, list[float]] = {}
+        """The readings that Sweeper has logged since then, among the script's own values."""
         file = Path(assignment.checkpoints, "readings.jsonl")
         self._file: Path | None = file
         self._assignment, self._metrics = assignment, metrics
@@ -59,12 +61,12 @@ class History:
         """Call this before the command starts, with what is stored so far. Raises `CannotGoOn`."""
         if self.has_files and not self._was_kept and (has_reports or logged):
             raise CannotGoOn("it is not known where its earlier attempts stopped")
-        n_logged = {name: len(values) for name, values in logged.items()}
         if self._file and not self._was_kept:
             with contextlib.suppress(OSError):
                 self._file.parent.mkdir(exist_ok=True)
                 self._file.write_text(self._heading)
-        self._append({"logged": self.n_logged if self.has_files else n_logged})
+        if not self.has_files:
+            self._append({"logged": {name: len(values) for name, values in logged.items()}})
 
     def discard(self) -> None:
         """The next attempt then starts over, even if this one cannot ask for that any more."""
@@ -118,6 +120,9 @@ class History:
             reading = replace(reading, step=reading.step + self._offsets[metric])
         self._put(metric, index, reading)
         return reading
+
+    def note_copy(self, name: str, value: float) -> None:
+        self._append({"name": name, "copy": value})
 
     def revise(self, metric: int, values: Sequence[float]) -> None:
         """Follow the reader, which may drop its first values or give the last one more digits."""
@@ -190,7 +195,9 @@ class History:
 
     def _apply(self, line: dict[str, Any]) -> None:
         if "logged" in line:
-            self.n_logged = line["logged"]
+            self.n_logged, self.copies = line["logged"], {}
+        elif "copy" in line:
+            self.copies.setdefault(line["name"], []).append(line["copy"])
         else:
             reading = Reading(line["value"], line["step"], position=line["position"])
             self._readings[line["metric"]][line["index"] :] = [reading]

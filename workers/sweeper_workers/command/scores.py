@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +44,8 @@ class _Series:
     printed: MetricReader
     wandb: LoggedMetric
     file: MetricFile | None
-    stored: list[float] = field(default_factory=list)
-    """The values that were passed on with `trial.log`."""
+    n_copies: int = 0
+    """How many of its readings Sweeper has logged, as they could not be reported."""
     ignores_output: bool = False
     """Set when what is printed is in doubt, but the result comes from elsewhere."""
     has_caught_up: bool = False
@@ -179,7 +180,7 @@ class Scores:
         """Stop the sweep if the result would come from printed values that are in doubt."""
         if series.ignores_output or not (doubt := series.printed.doubt(self._setting(series))):
             return
-        if not series.file and not self._given_to_log(series):
+        if not series.file and not self._script_has_logged(series):
             self._client.doubt(doubt)
         series.ignores_output = True
         text = f"{doubt}\n  The result is not read from these lines, and they no longer prune."
@@ -216,8 +217,9 @@ class Scores:
         return True
 
     def _log(self, series: _Series, reading: Reading) -> None:
-        series.stored.append(reading.value)
+        series.n_copies += 1
         self._client.log({series.metric.name: reading.value}, reading.step)
+        self._history.note_copy(series.metric.name, reading.value)
 
     def _catch_up(self, series: _Series) -> None:
         """Send what earlier attempts read but did not send, as when they were being stopped."""
@@ -308,17 +310,17 @@ class Scores:
     def _from_output(self, series: _Series) -> list[float]:
         """The printed values, or else those that the script gave to `trial.log`."""
         self._check_output(series)
-        name, earlier = series.metric.name, self._earlier(series)
+        name, history = series.metric.name, self._history
         printed = [] if series.ignores_output else series.printed.values
-        if not (printed and series.printed.has_assigned) and (logged := self._given_to_log(series)):
-            old = self._old_logged.get(name, [])[self._history.n_logged.get(name, 0) :]
-            return _without(old, earlier) + logged
-        return printed and earlier + printed
+        if not (printed and series.printed.has_assigned) and self._script_has_logged(series):
+            logged = self._client.read("logged")[name][history.n_logged.get(name, 0) :]
+            return _without(logged, history.copies.get(name, ()))
+        return printed and self._earlier(series) + printed
 
     def _from_reports(self, series: _Series | None) -> list[float]:
         """The values when this attempt printed and logged none: its reports, or earlier values."""
         old = self._old_reports
-        if self._newly_logged(_REPORTED):
+        if self._n_newly_logged(_REPORTED) > 0:
             reports, first = self._stored_reports(), min(old, default=0)
             if self._history.has_files and old and repr(reports.get(first)) != repr(old[first]):
                 raise CannotGoOn(COUNTS_AGAIN)
@@ -347,13 +349,12 @@ class Scores:
     def _stored_reports(self) -> dict[int, float]:
         return dict(sorted(self._client.read("reports").items()))
 
-    def _newly_logged(self, name: str) -> list[float]:
-        logged: list[float] = self._client.read("logged").get(name, [])
-        return logged[len(self._old_logged.get(name, ())) :]
+    def _n_newly_logged(self, name: str) -> int:
+        return len(self._client.read("logged").get(name, ())) - len(self._old_logged.get(name, ()))
 
-    def _given_to_log(self, series: _Series) -> list[float]:
-        """The values that the script itself gave to `trial.log` in this attempt."""
-        return _without(self._newly_logged(series.metric.name), series.stored)
+    def _script_has_logged(self, series: _Series) -> bool:
+        """Whether the script itself gave the metric to `trial.log` in this attempt."""
+        return self._n_newly_logged(series.metric.name) > series.n_copies
 
     def _warn_of_late_evaluation(self, series: _Series) -> None:
         name, source = series.metric.name, series.wandb if series.wandb.values else series.printed
@@ -386,6 +387,11 @@ class Scores:
         return line and f"If `{name}` is meant, write\n  {line}"
 
 
-def _without(values: Sequence[float], others: Sequence[float]) -> list[float]:
-    left = Counter(map(repr, values)) - Counter(map(repr, others))
-    return [value for value in values if repr(value) in left]
+def _without(logged: Sequence[float], copies: Sequence[float]) -> list[float]:
+    """Take each copy out once, in order. They are compared as text, as NaN equals nothing."""
+    texts, place = [repr(value) for value in logged], 0
+    for copy in copies:
+        with contextlib.suppress(ValueError):  # A kill may have come before it was stored.
+            place = texts.index(repr(copy), place)
+            del texts[place]
+    return [float(text) for text in texts]
