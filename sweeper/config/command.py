@@ -77,8 +77,6 @@ METRIC_KEYS: dict[str, readers.Reader[Any]] = {
 
 
 def read_metric(value: object) -> Metric:
-    if isinstance(value, Metric):
-        return value
     hints = {"goal": "set `direction` at the top level", "regex": "use `pattern`"}
     given = readers.fields(readers.named(value), METRIC_KEYS, required=("name",), hints=hints)
     is_mean = given.get("reduce") == "mean"

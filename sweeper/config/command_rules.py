@@ -128,7 +128,7 @@ def _base_config(draft: Draft, command: Sequence[str], file: Path) -> None:
         problem = error if isinstance(error, ValueError) else "has a mapping that merges itself"
         draft.add("base_config", f"{file.name} {problem}; mend it")
         return
-    _output_folder(draft, command, file.name, keys)
+    _output_folder(draft, file.name, keys)
     for path, values in _values_written(draft, command).items():
         name = str(path[1])
         try:
@@ -141,11 +141,9 @@ def _base_config(draft: Draft, command: Sequence[str], file: Path) -> None:
             _missing_key(draft, path, file.name, match)
 
 
-def _output_folder(
-    draft: Draft, command: Sequence[str], file: str, keys: Mapping[str, str]
-) -> None:
+def _output_folder(draft: Draft, file: str, keys: Mapping[str, str]) -> None:
     """In one folder, trials would overwrite each other's models or resume from them."""
-    if {"trial_dir", "trial_number"} & draft.settings.named_anywhere(command):
+    if {"trial_dir", "trial_number"} & draft.settings.named_anywhere():
         return
     taken = {*draft.parameters, *draft.names_under("derived")}
     for key, folder in keys.items():

@@ -21,7 +21,6 @@ class Draft:
     """
 
     def __init__(self, settings: Settings, values: Mapping[str, Any], mistakes: Mistakes) -> None:
-        self.settings = settings
         self.mistakes = mistakes
         self.add = mistakes.add
         self.remarks: list[str] = []
@@ -30,6 +29,7 @@ class Draft:
         self._values = values
         self.parameters = self.names_under("space")
         self.space = self._readable_space()
+        self.settings = settings.but(space=self.space)
 
     def names_under(self, key: str) -> list[str]:
         """All that the user has listed there, even those with a mistake."""

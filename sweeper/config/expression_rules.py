@@ -21,7 +21,7 @@ from sweeper.config.expressions import (
 )
 from sweeper.config.readers import Invalid, KeyPath, Mistakes, closest
 from sweeper.config.settings import Settings
-from sweeper.config.space import Space, draw_params, real_values, requirements
+from sweeper.config.space import draw_params, real_values, requirements
 
 _OF_THE_TRIAL = {"trial_dir": "trial", "trial_number": 1, "seed": 1}
 """The names that every expression may use, each with a value that stands in for a trial's."""
@@ -49,7 +49,7 @@ def check_expressions(draft: Draft) -> None:
         mistakes.add(("derived", cycle[0]), f"is a cycle ({' needs '.join(cycle)}); break it")
     for check in _check_require, _check_derived, _check_max_step:
         if len(mistakes) == before and {*declared} <= {*space, *derived}:
-            check(settings, space, mistakes)
+            check(settings, mistakes)
 
 
 def _by_path(settings: Settings) -> Iterator[tuple[KeyPath, Expression]]:
@@ -67,8 +67,9 @@ def _fix_for(name: str, known: Collection[str]) -> str:
     return f"declare it in `space` or `derived`, or for text put it in quotes: \"'{name}'\""
 
 
-def _random_params(space: Space, needed: Collection[str]) -> Iterator[dict[str, Any]]:
-    """The same draws each time, of only the needed parameters and their parents."""
+def _random_params(settings: Settings, *expressions: Expression) -> Iterator[dict[str, Any]]:
+    """The same draws each time, of only the expressions' parameters and their parents."""
+    space, needed = settings.space, needed_by(expressions, settings.derived)
     names = {name for name in space if spelling_of(name) in needed}
     names |= {parent for name in names for parent in requirements(space)[name]}
     part = {name: each for name, each in space.items() if name in names}
@@ -81,24 +82,24 @@ def _random_params(space: Space, needed: Collection[str]) -> Iterator[dict[str, 
         yield real_values(part, drawn)
 
 
-def _needs_a_trial(expression: Expression, derived: Mapping[str, Expression], space: Space) -> bool:
+def _needs_a_trial(settings: Settings, expression: Expression) -> bool:
+    space, derived = settings.space, settings.derived
     needed = needed_by([expression], derived)
     used = (expression, *(e for name, e in derived.items() if spelling_of(name) in needed))
     return bool(needed & _OF_THE_TRIAL.keys() - {*space}) or any(each.reads_disk for each in used)
 
 
-def _check_require(settings: Settings, space: Space, mistakes: Mistakes) -> None:
-    required, derived, before = settings.requirements, settings.derived, len(mistakes)
+def _check_require(settings: Settings, mistakes: Mistakes) -> None:
+    required, before = settings.requirements, len(mistakes)
     if not required.expressions:
         return
     if isinstance(innermost_sampler(settings.sampler), BruteForceSampler):
         mistakes.add("require", "cannot go with a BruteForceSampler; use `sampler: grid`")
     for index, expression in enumerate(required.expressions):
-        needed = needed_by([expression], derived)
-        if _needs_a_trial(expression, derived, space):
+        if _needs_a_trial(settings, expression):
             mistakes.add(("require", index), _ONLY_PARAMETERS)
             continue
-        sample = list(islice(_random_params(space, needed), _DRAWS_FOR_DERIVED))
+        sample = list(islice(_random_params(settings, expression), _DRAWS_FOR_DERIVED))
         failures = [_failure_of(required.value_of, expression, params) for params in sample]
         if failure := _worth_refusing(failures):
             mistakes.add(("require", index), failure.mistakes[0].message)
@@ -110,7 +111,7 @@ def _check_require(settings: Settings, space: Space, mistakes: Mistakes) -> None
             mistakes.add(("require", index), f"`{expression.text}` {message}")
     if len(mistakes) > before:
         return
-    draws = _random_params(space, needed_by(required.expressions, derived))
+    draws = _random_params(settings, *required.expressions)
     for params in islice(draws, DRAWS_FOR_REQUIRE):
         if not (unmet := required.first_unmet(params)):
             return
@@ -122,32 +123,30 @@ def _check_require(settings: Settings, space: Space, mistakes: Mistakes) -> None
     )
 
 
-def _check_derived(settings: Settings, space: Space, mistakes: Mistakes) -> None:
+def _check_derived(settings: Settings, mistakes: Mistakes) -> None:
     if derived := settings.derived:
-        sample = _allowed_params(settings, space, *derived.values())
+        sample = _allowed_params(settings, *derived.values())
         failures = [_failure_of(derive, derived, _OF_THE_TRIAL | params) for params in sample]
         if failure := _worth_refusing(failures):
             mistakes += failure.mistakes
 
 
-def _check_max_step(settings: Settings, space: Space, mistakes: Mistakes) -> None:
+def _check_max_step(settings: Settings, mistakes: Mistakes) -> None:
     if not isinstance(expression := settings.max_step, Expression):
         return
-    if _needs_a_trial(expression, settings.derived, space):
+    if _needs_a_trial(settings, expression):
         mistakes.add("max_step", _ONLY_PARAMETERS)
         return
     try:
-        for params in _allowed_params(settings, space, expression):
+        for params in _allowed_params(settings, expression):
             settings.checked_max_step_for(params)
     except Invalid as invalid:
         mistakes.add("max_step", invalid.mistakes[0].message)
 
 
-def _allowed_params(
-    settings: Settings, space: Space, *expressions: Expression
-) -> Iterator[dict[str, Any]]:
+def _allowed_params(settings: Settings, *expressions: Expression) -> Iterator[dict[str, Any]]:
     """A few draws for these expressions that meet `require`."""
-    draws = _random_params(space, needed_by([*expressions, *settings.require], settings.derived))
+    draws = _random_params(settings, *expressions, *settings.require)
     allowed = filterfalse(settings.requirements.first_unmet, islice(draws, 1000))
     return islice(allowed, _DRAWS_FOR_DERIVED)
 

@@ -62,7 +62,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(math, name) for name in ("ceil", "floor", "sqrt", "log", "exp")},
     "round": _round,
 }
-FUNCTIONS = (*_FUNCTIONS, "exists")
+_CALLABLE = (*_FUNCTIONS, "exists")
 
 
 def spelling_of(name: str) -> str:
@@ -108,8 +108,6 @@ class _JoinDots(ast.NodeTransformer):
 
 
 def read_expression(value: object) -> Expression:
-    if isinstance(value, Expression):
-        return value
     text = readers.label(value) if isinstance(value, str) else repr(readers.data(value))
     if len(text) > _LONGEST:
         raise Invalid(f"is longer than {_LONGEST} characters; split it into several values")
@@ -131,8 +129,8 @@ def read_expression(value: object) -> Expression:
 
 
 def _check(node: ast.AST) -> None:
-    if isinstance(node, ast.Call) and (name := ast.unparse(node.func)) not in FUNCTIONS:
-        raise Invalid(f"`{name}` cannot be called; {readers.suggestion(name, FUNCTIONS)}")
+    if isinstance(node, ast.Call) and (name := ast.unparse(node.func)) not in _CALLABLE:
+        raise Invalid(f"`{name}` cannot be called; {readers.suggestion(name, _CALLABLE)}")
     if isinstance(node, ast.BitXor):
         raise Invalid("`^` is not a power; write `**`")
     is_allowed = isinstance(node, _SYNTAX)

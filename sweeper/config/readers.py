@@ -145,15 +145,21 @@ def boolean(value: object) -> bool:
     raise expected("true or false", value)
 
 
-def number(value: object) -> int | float:
-    """A finite number, which stays an integer if it was written as one."""
+def as_number(value: object) -> int | float | None:
+    """A finite number, which stays an integer if it was written as one. None for anything else."""
     if isinstance(value, str | numbers.Real | Decimal) and not isinstance(value, bool):
         with suppress(ValueError, OverflowError):
             if math.isfinite(float(value)):
                 with suppress(ValueError):
                     return int(str(value))
                 return float(value)
-    raise expected("a finite number, such as 3, 0.5 or 1e-5", value)
+    return None
+
+
+def number(value: object) -> int | float:
+    if (result := as_number(value)) is None:
+        raise expected("a finite number, such as 3, 0.5 or 1e-5", value)
+    return result
 
 
 def real(low: float = -math.inf, high: float = math.inf) -> Reader[float]:
@@ -167,9 +173,9 @@ def real(low: float = -math.inf, high: float = math.inf) -> Reader[float]:
 
 def whole(low: int = 0, high: int = MAX_WHOLE) -> Reader[int]:
     def read(value: object) -> int:
-        with suppress(Invalid):
-            if low <= (result := number(value)) <= high and result == int(result):
-                return int(result)
+        result = as_number(value)
+        if result is not None and low <= result <= high and result == int(result):
+            return int(result)
         bounds = f"of {low} or more" if high == MAX_WHOLE else f"from {low} to {high}"
         raise expected(f"a whole number {bounds}", value)
 

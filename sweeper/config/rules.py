@@ -42,10 +42,14 @@ def resolve(
     unlimited = {"n_trials": None} if values.get("n_trials", 0) is None else {}
     settings = settings.but(wandb=wandb, given=given, **unlimited)
     draft = Draft(settings.but(**_defaults(settings)), values, mistakes)
-    _check(draft, in_python)
+    _program(draft, in_python)
+    for rule in _objectives, _budget, _grid, _compare, _gpus, _slurm, _memory, check_expressions:
+        rule(draft)
+    if settings.command:
+        check_command(draft, settings.command)
     chosen = _chosen_params(draft)
     mistakes.raise_if_any()
-    settings = draft.settings.but(space=draft.space, remarks=tuple(draft.remarks), **chosen)
+    settings = draft.settings.but(remarks=tuple(draft.remarks), **chosen)
     if settings.confirm and not settings.compare:
         _require_whole_defaults(settings)
     return settings
@@ -72,8 +76,7 @@ def _wandb_part(values: Mapping[str, Any]) -> Wandb | None:
 
 def _defaults(settings: Settings) -> dict[str, Any]:
     """The defaults that depend on other settings."""
-    ranks = torchrun_ranks(settings.command or ()) or settings.ranks_per_trial
-    defaults: dict[str, Any] = {"gpus_per_trial": float(ranks)}
+    defaults: dict[str, Any] = {"gpus_per_trial": float(_ranks(settings))}
     named = tuple(direction_of(metric.name) for metric in settings.metric)
     if named and all(named):
         defaults["direction"] = named
@@ -89,18 +92,13 @@ def _defaults(settings: Settings) -> dict[str, Any]:
     return {key: value for key, value in defaults.items() if key not in settings.given}
 
 
-def _check(draft: Draft, in_python: bool) -> None:
-    _program(draft, in_python)
-    for rule in _objectives, _budget, _grid, _compare, _gpus, _slurm, _memory:
-        rule(draft)
-    check_expressions(draft)
-    if draft.settings.command:
-        check_command(draft, draft.settings.command)
+def _ranks(settings: Settings) -> int:
+    return torchrun_ranks(settings.command or ()) or settings.ranks_per_trial
 
 
 def _chosen_params(draft: Draft) -> dict[str, Any]:
     """`enqueue` and `defaults`, as the sampler would draw them."""
-    settings, enqueued, defaults = draft.settings.but(space=draft.space), [], {}
+    settings, enqueued, defaults = draft.settings, [], {}
 
     def read(params: Mapping[str, Any]) -> dict[str, Any]:
         # After a mistake, `require` may have a cycle or an unknown name.
@@ -229,11 +227,10 @@ def _shares(draft: Draft, name: str, count: int) -> None:
 def _gpus(draft: Draft) -> None:
     gpus, share = draft.settings.gpus, draft.settings.gpus_per_trial
     if share == "auto":
-        ranks = torchrun_ranks(draft.settings.command or ()) or draft.settings.ranks_per_trial
         if draft.settings.ray or draft.settings.slurm is not None:
             message = "`auto` works only on one machine; with `ray` or `slurm`, give a fraction"
             draft.add("gpus_per_trial", f"{message} such as 0.25")
-        elif ranks > 1:
+        elif _ranks(draft.settings) > 1:
             message = "`auto` is for trials with one rank; remove it, and each rank gets a GPU"
             draft.add("gpus_per_trial", message)
     elif isinstance(gpus, tuple) and share > len(gpus) and not draft.settings.ray:

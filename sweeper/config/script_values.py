@@ -13,7 +13,6 @@ from sweeper.config.settings import Settings
 from sweeper.config.space import Space, draw_params
 from sweeper_workers.command.config_file import read_config_file
 from sweeper_workers.command.placeholders import name_behind, names_in
-from sweeper_workers.protocol.job import HYDRA_APPLICATION
 
 
 def seeds_among(params: Mapping[str, Any], command: Collection[str] | None) -> set[str]:
@@ -56,7 +55,7 @@ def without(space: Space, names: Collection[str]) -> Space:
 def _has_own_value(name: str, settings: Settings) -> bool:
     """Whether the script runs without being told this parameter, or any value derived from it."""
     if not settings.command:
-        return (settings.objective or "").endswith(f":{HYDRA_APPLICATION}")
+        return settings.is_hydra
     if settings.wandb or name == settings.micro_batch_of:
         return False
     derived = settings.derived

@@ -20,6 +20,7 @@ from sweeper.config.expressions import Expression, read_expression
 from sweeper.config.readers import (
     Invalid,
     Mistakes,
+    as_number,
     either,
     expected,
     is_word,
@@ -151,31 +152,22 @@ def read_time_limit(value: object) -> float:
 
 
 def read_budget(value: object) -> BudgetSize:
-    if isinstance(value, BudgetSize):
-        return value
-    written = value.strip().lower() if isinstance(value, str) else ""
-    count = total = seconds = None
-    with suppress(Invalid):
-        count = readers.number(value)
-    with suppress(Invalid):
-        total = readers.number(written[:-1]) if written.endswith(("x", "×")) else None
-    with suppress(Invalid):
-        seconds = readers.duration(value)
-    if count is not None and count > 0:
+    if (count := as_number(value)) is not None and count > 0:
         raise Invalid(f"needs a unit; write {count}x for full trainings, or {count}h for hours")
-    if total is not None and total < 1:
-        raise Invalid(f"{total}x is too small for one training; give at least 1x")
-    if total is not None:
+    written = value.strip().lower() if isinstance(value, str) else ""
+    if written.endswith(("x", "×")) and (total := as_number(written[:-1])) is not None:
+        if total < 1:
+            raise Invalid(f"{total}x is too small for one training; give at least 1x")
         return BudgetSize("trainings", float(total))
-    if not seconds:
-        raise expected("a number of full trainings, such as 10x, or a time, such as 8h", value)
-    return BudgetSize("seconds", seconds)
+    with suppress(Invalid):
+        return BudgetSize("seconds", read_time_limit(value))
+    raise expected("a number of full trainings, such as 10x, or a time, such as 8h", value)
 
 
 def read_max_step(value: object) -> int | Expression:
-    if isinstance(value, str | Expression):
+    if isinstance(value, str):
         try:
-            float(value if isinstance(value, str) else value.text)
+            float(value)
         except ValueError:
             return read_expression(value)
     return whole(1)(value)
@@ -255,8 +247,6 @@ def _seeds(value: object) -> int:
 
 
 def read_tracker(value: object) -> Tracker:
-    if isinstance(value, Tracker):
-        return value
     given = readers.named(value)
     keys = {"tensorboard": (), "mlflow": ("uri", "experiment"), "wandb": ("project", "entity")}
     meant = [name for name in keys if is_word(given.get("name"), name)] or keys

@@ -60,7 +60,7 @@ def _command_warnings(settings: Settings, command: Sequence[str]) -> Iterator[st
             "the command has {micro_batch} but no {grad_accum}, so the script must work out"
             " for itself how many batches to accumulate"
         )
-    if settings.n_jobs != 1 and "trial_dir" not in settings.named_anywhere(command):
+    if settings.n_jobs != 1 and "trial_dir" not in settings.named_anywhere():
         yield (
             "the command has no {trial_dir}, so trials that run side by side may overwrite"
             " each other's files; pass it as the script's output folder"

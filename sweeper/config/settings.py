@@ -211,6 +211,10 @@ class Settings(Frozen):
         return isinstance(self.sampler, GridSampler) or self.sampler == Choice("grid")
 
     @property
+    def is_hydra(self) -> bool:
+        return (self.objective or "").endswith(f":{HYDRA_APPLICATION}")
+
+    @property
     def limits(self) -> Limits:
         return Limits(
             timeout=self.trial_timeout,
@@ -294,8 +298,7 @@ class Settings(Frozen):
         """Those that reach the script only if it asks its trial for them."""
         names = [*self.space, *self.derived]
         used = placeholders_of(self.command or (), names)
-        is_hydra = (self.objective or "").endswith(f":{HYDRA_APPLICATION}")
-        if self.wandb or is_hydra or (used - {*names}) & {"overrides", "config_file"}:
+        if self.wandb or self.is_hydra or (used - {*names}) & {"overrides", "config_file"}:
             return []
         if "micro_batch" in used and isinstance(self.micro_batch_of, str):
             used.add(self.micro_batch_of)
@@ -322,14 +325,13 @@ class Settings(Frozen):
             wandb=self.wandb,
         )
 
-    def named_anywhere(self, command: Sequence[str]) -> set[str]:
-        return placeholders_of(command) | needed_by(self.derived.values(), {})
+    def named_anywhere(self) -> set[str]:
+        """The names that the command or a derived value uses."""
+        return placeholders_of(self.command or ()) | needed_by(self.derived.values(), {})
 
     def seed_warnings(self) -> list[str]:
         """Why the fresh seeds of a confirmation may not reach the training."""
-        if self.command and not any(
-            map(is_seed, (*self.named_anywhere(self.command), *self.space))
-        ):
+        if self.command and not any(map(is_seed, (*self.named_anywhere(), *self.space))):
             return [
                 "the command has no {seed}, so confirmation cannot give its runs their seeds; add"
                 " it, unless the script reads `sweeper.current_trial().seed`"

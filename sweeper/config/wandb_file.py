@@ -47,10 +47,8 @@ def as_sweep_file(document: Document) -> Document | None:
         return None
     lines = {path[len(root) :]: line for path, line in document.lines.items() if path != root}
     if "parameters" in values:
-        path = (*root, "parameters")
-        values = values | {
-            "parameters": _with_yaml_1_1_booleans(values["parameters"], path, document)
-        }
+        parameters = _as_yaml_1_1(values["parameters"], (*root, "parameters"), document)
+        values = values | {"parameters": parameters}
     return replace(document, values=values, lines=lines)
 
 
@@ -60,16 +58,12 @@ def _is_sweep(values: object) -> bool:
     return len(values.keys() & {*_WANDB_ONLY_KEYS}) >= 2
 
 
-def _with_yaml_1_1_booleans(value: Any, path: KeyPath, document: Document) -> Any:
+def _as_yaml_1_1(value: Any, path: KeyPath, document: Document) -> Any:
+    """W&B reads YAML 1.1, in which words such as `no` are booleans."""
     if isinstance(value, dict):
-        return {
-            key: _with_yaml_1_1_booleans(each, (*path, key), document)
-            for key, each in value.items()
-        }
+        return {key: _as_yaml_1_1(each, (*path, key), document) for key, each in value.items()}
     if isinstance(value, list):
-        return [
-            _with_yaml_1_1_booleans(each, (*path, at), document) for at, each in enumerate(value)
-        ]
+        return [_as_yaml_1_1(each, (*path, at), document) for at, each in enumerate(value)]
     return document.yaml_1_1_booleans.get(path, value)
 
 

@@ -47,12 +47,12 @@ _KEYS_OF |= {
     f"q_{law}": (*_KEYS_OF[law], "q")
     for law in ("uniform", "log_uniform", "log_uniform_values", "normal", "log_normal", "beta")
 }
-KEYS = ("distribution", *dict.fromkeys(key for keys in _KEYS_OF.values() for key in keys))
+_KEYS = ("distribution", *dict.fromkeys(key for keys in _KEYS_OF.values() for key in keys))
 
 _OPTIONAL = {"probabilities": None, "mu": 0, "sigma": 1, "a": 1, "b": 1, "q": 1.0}
 _MAX_EXPONENT = 700
 
-MARK = "wandb"
+_MARK = "wandb"
 """The key under which the plain form names a distribution of W&B's."""
 
 _TAIL = 1e-9
@@ -85,7 +85,7 @@ class Weighted(Dimension):
 
     def _plain_values(self) -> dict[str, Any]:
         values = readers.data(self.values)
-        return {MARK: "categorical", "values": values, "probabilities": list(self.weights)}
+        return {_MARK: "categorical", "values": values, "probabilities": list(self.weights)}
 
     def _edges(self) -> list[float]:
         total = sum(self.weights)
@@ -121,9 +121,9 @@ class Rounded(Dimension):
 
     def _plain_values(self) -> dict[str, Any]:
         if isinstance(base := self.base, Quantiles):
-            return base._plain_values() | {MARK: f"q_{base.law}", "q": self.q}
+            return base._plain_values() | {_MARK: f"q_{base.law}", "q": self.q}
         law = "q_log_uniform_values" if base.log else "q_uniform"
-        return {MARK: law, "min": base.low, "max": base.high, "q": self.q}
+        return {_MARK: law, "min": base.low, "max": base.high, "q": self.q}
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ class Quantiles(Dimension):
 
     def _plain_values(self) -> dict[str, Any]:
         names = ("a", "b") if self.law == "beta" else ("mu", "sigma")
-        return {MARK: self.law, **dict(zip(names, self.shape, strict=True))}
+        return {_MARK: self.law, **dict(zip(names, self.shape, strict=True))}
 
     def _quantile_of(self, value: float) -> float:
         if self.law == "beta":
@@ -173,8 +173,8 @@ class Quantiles(Dimension):
 
 def read_any_dimension(value: Any) -> Dimension:
     """An entry of `space`, which in the plain form of a W&B file may be one of W&B's laws."""
-    if isinstance(value, Mapping) and MARK in value:
-        entry = {"distribution" if key == MARK else key: each for key, each in value.items()}
+    if isinstance(value, Mapping) and _MARK in value:
+        entry = {"distribution" if key == _MARK else key: each for key, each in value.items()}
         return read_parameter(entry, _refuse, grid=False)
     return read_dimension(value)
 
@@ -231,18 +231,11 @@ def _law_of(entry: Any, remark: Warn) -> str:
     if "values" in entry:
         return "categorical"
     if entry.keys() & {*_BOUNDS}:
-        whole = all(_is_whole(entry.get(key)) for key in _BOUNDS)
+        whole = all(isinstance(readers.as_number(entry.get(key)), int) for key in _BOUNDS)
         return "int_uniform" if whole else "uniform"
     if any(isinstance(each, Mapping) for each in entry.values()):
         raise Invalid("looks like a group; put its members under a key `parameters`")
     raise Invalid("needs `value`, `values`, `min` and `max`, or a `distribution`")
-
-
-def _is_whole(value: object) -> bool:
-    try:
-        return isinstance(readers.number(value), int)
-    except Invalid:
-        return False
 
 
 def _positive(value: object) -> int | float:
@@ -271,7 +264,7 @@ def _read_keys(entry: Mapping[str, Any], law: str, remark: Warn) -> dict[str, An
                 raise Invalid(f"is missing; `{law}` needs it")
     mistakes.raise_if_any()
     for key in entry:
-        if key not in KEYS:
+        if key not in _KEYS:
             remark(f"the unknown key `{key}` is ignored; {suggestion(key, keys)}")
         elif key not in (*keys, "distribution"):
             rounds = key == "q" and f"q_{law.removeprefix('int_')}" in _KEYS_OF
@@ -298,11 +291,9 @@ def _choices(
         if weight:
             shares[json.dumps(value)] += weight
     values = tuple(map(json.loads, shares))
-    try:
-        if grid or len(set(shares.values())) == 1:
+    if grid or len(set(shares.values())) == 1:
+        with suppress(Invalid):  # Optuna cannot tell 0 from false among its choices.
             return Choices(read_choices(values))
-    except Invalid:
-        pass  # Optuna cannot tell 0 from false among its choices.
     return Weighted(values, tuple(shares.values()))
 
 
