@@ -6,14 +6,12 @@ import gc
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
 
 from sweeper.errors import ConfigError, SweeperError
-
-if TYPE_CHECKING:
-    from sweeper.views.events import View
+from sweeper.formatting import printable
 
 app = typer.Typer(
     name="sweep",
@@ -63,7 +61,11 @@ def _add_running_command(name: str, argument: Any, help: str) -> None:
         retry_failed: bool = _flag("--retry-failed", "Run the failed trials' parameters again."),
         detach: bool = _flag("--detach", "Return once it is under way, and leave it running."),
     ) -> None:
-        views = _detached() if detach else ()
+        views = []
+        if detach:  # This comes first, so that the process which only waits imports little.
+            from sweeper.cli.detach import detach_process
+
+            views.append(detach_process())
         from sweeper.cli import run_commands
 
         flags = {"n_trials": n_trials, "n_jobs": n_jobs}
@@ -253,12 +255,6 @@ def doctor_(as_json: bool = _JSON) -> None:
     doctor.doctor(as_json=as_json)
 
 
-def _detached() -> "tuple[View]":
-    from sweeper.cli.detach import detach
-
-    return (detach(),)
-
-
 def main() -> None:
     # Looking for garbage as often as Python does would take a quarter of the time of the imports.
     gc.set_threshold(50_000)
@@ -273,9 +269,7 @@ def reporting_errors() -> Iterator[None]:
     try:
         yield
     except SweeperError as error:
-        from sweeper.formatting import printable
-
-        print("\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        print(printable(str(error)), file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)

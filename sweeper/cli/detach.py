@@ -25,7 +25,7 @@ _VARIABLE = "SWEEPER_DETACHED"
 _LOG, _UNDER_WAY = b"\0log ", b"\0under way\n"
 
 
-def detach() -> DetachedView:
+def detach_process() -> DetachedView:
     """Returns only in the detached process. The first exits, with the status to report."""
     if os.environ.pop(_VARIABLE, None):
         return DetachedView()

@@ -54,7 +54,7 @@ class HydraSpace:
         self._hydra = config.hydra
         self._loader = loader
         self._parser = OverridesParser.create(loader)
-        typed = plain(self._hydra.overrides, resolve=False)
+        typed = to_container(self._hydra.overrides, resolve=False)
         self.overrides = self._parser.parse_overrides([*typed["hydra"], *typed["task"]])
         self.range_warnings: set[str] = set()
         self._unswept = [text_of(each) for each in self.overrides if not each.is_sweep_override()]
@@ -114,12 +114,15 @@ class HydraSpace:
     def _read_entries(self, chosen: tuple[str, ...]) -> dict[str, Any]:
         """Each parameter's dimension or fixed value, under these overrides of groups."""
         node = (self.compose([*self._unswept, *chosen]).hydra if chosen else self._hydra).sweeper
-        ours, theirs = plain(self._hydra.sweeper, resolve=False), plain(node, resolve=False)
+        ours, theirs = (
+            to_container(self._hydra.sweeper, resolve=False),
+            to_container(node, resolve=False),
+        )
         for key in sorted((ours.keys() | theirs.keys()) - {*_SPACE_KEYS}):
             if ours.get(key) != theirs.get(key):
                 message = f"changes with {chosen[-1]}, but a sweep has only one; remove it from the"
                 raise key_error(key, f"{message} options' files, or set it on the command line")
-        space, fixed = _declared(plain(node)), {}
+        space, fixed = _declared(to_container(node)), {}
         for name, value in list(space.items()):
             if not isinstance(value, dict | list):
                 override = self._parse(name, "null" if value is None else value)
@@ -310,7 +313,7 @@ def flat(
             yield name, value
 
 
-def plain(node: DictConfig, *, resolve: bool = True) -> Any:
+def to_container(node: DictConfig, *, resolve: bool = True) -> Any:
     return OmegaConf.to_container(node, resolve=resolve, throw_on_missing=True, enum_to_str=True)
 
 

@@ -24,7 +24,7 @@ from sweeper.access.snapshot import StudySnapshot
 from sweeper.analysis.answer import Answer
 from sweeper.analysis.results import result_json
 from sweeper.cli import reporting_errors
-from sweeper.cli.hydra_space import HydraSpace, flat, key_error, plain, text_of
+from sweeper.cli.hydra_space import HydraSpace, flat, key_error, text_of, to_container
 from sweeper.config.loading import settings_from
 from sweeper.config.secrets import HIDDEN
 from sweeper.config.settings import Settings
@@ -86,7 +86,7 @@ class _Multirun:
         self._hydra = config.hydra
         self._space = HydraSpace(config, loader)
         self._overrides = self._space.overrides
-        self._keys: dict[str, Any] = plain(self._hydra.sweeper)
+        self._keys: dict[str, Any] = to_container(self._hydra.sweeper)
         self._warnings: list[str] = []
 
     def take_run_options(self) -> Options:
@@ -123,7 +123,7 @@ class _Multirun:
         # `require` may rule out what does not compose. A trial then finds a misspelt override.
         if not keys.get("require"):
             self._space.check(settings.space, fixed)
-        return settings.model_copy(update={"remarks": (*settings.remarks, *self._warnings)})
+        return settings.but(remarks=(*settings.remarks, *self._warnings))
 
     def _warn_of_unused_hydra_settings(self) -> None:
         if (launcher := self._hydra.runtime.choices.get("hydra/launcher")) != "basic":
@@ -131,7 +131,7 @@ class _Multirun:
                 f"hydra/launcher={launcher} is not used, as Sweeper starts the trials itself; set"
                 " hydra.sweeper.n_jobs, and `slurm` or `ray` for a cluster"
             )
-        if plain(self._hydra.sweep, resolve=False)["subdir"] != "${hydra.job.num}":
+        if to_container(self._hydra.sweep, resolve=False)["subdir"] != "${hydra.job.num}":
             self._warnings.append(
                 "hydra.sweep.subdir is not used: a trial's output folder is trials/NNNN/files in"
                 " the study's folder, which hydra.sweeper.name or hydra.sweeper.dir sets"

@@ -62,7 +62,7 @@ def _yaml(value: object) -> str:
     return printable(json.dumps(value, ensure_ascii=False))
 
 
-def status(study: Path, *, as_json: bool, watch: bool = False) -> None:
+def status(study: Path, *, as_json: bool, watch: bool) -> None:
     snapshot = watch_study(find_folder(study)) if watch else read_study(study)
     if as_json:
         print(json.dumps(status_json(snapshot), indent=2))

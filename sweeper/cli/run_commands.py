@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from sweeper.access.reading import find_folder, read_study, recall
 from sweeper.analysis.finalists import way_to_confirm
@@ -27,7 +28,7 @@ from sweeper.views.summary import print_confirmation
 
 
 def start(config: Path, assignments: Sequence[str], options: Options) -> None:
-    run_sweep(_from_config(config, assignments), options)
+    run_sweep(_from_config(config, parse_assignments(assignments)), options)
 
 
 def resume(study: Path, assignments: Sequence[str], options: Options) -> None:
@@ -62,14 +63,14 @@ def try_one(
     out: Path | None,
     debug: bool,
 ) -> None:
+    fixed, overrides = parse_assignments(params), parse_assignments(assignments)
     if study.is_dir():
-        recalled = recall(find_folder(study), parse_assignments(assignments))
+        recalled = recall(find_folder(study), overrides)
         program, cwd = Program(recalled.settings, recalled.origin), recalled.cwd
     else:
-        program, cwd = _from_config(study, assignments), Path.cwd()
+        program, cwd = _from_config(study, overrides), Path.cwd()
         study = named_folder(program.settings.name, program.settings.dir, cwd).path
     stored = None if trial is None else read_study(study)
-    fixed, overrides = parse_assignments(params), parse_assignments(assignments)
     imports = ImportTime()
     request = single_trial.TryRequest(cwd, stored, trial, fixed, out, debug, overrides, [imports])
     tried, _ = single_trial.try_trial(program, request)
@@ -80,7 +81,6 @@ def try_one(
     sys.exit(1 if tried.outcome.is_failure else 0)
 
 
-def _from_config(config: Path, assignments: Sequence[str]) -> Program:
-    overrides = parse_assignments(assignments)
+def _from_config(config: Path, overrides: dict[str, Any]) -> Program:
     settings = load_config(config, overrides)
     return Program(settings, Origin(config=config.absolute(), overrides=overrides))

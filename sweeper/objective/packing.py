@@ -29,7 +29,7 @@ Definition = tuple[Any, str, Any]
 """A dictionary of the trial's, a key, and the value to put there."""
 
 _MODULE_ATTRIBUTES = ("__file__", "__doc__", "__package__", "__path__")
-
+_OF_IPYTHON = ("In", "Out", "get_ipython", "exit", "quit", "open")
 _MAX_DEPTH = 30
 
 
@@ -142,14 +142,7 @@ def _is_class_of(namespace: Namespace, value: Any) -> bool:
 
 def _is_the_interpreters(name: str, namespace: Namespace) -> bool:
     """IPython keeps its history, and every result that it has shown, among the user's globals."""
-    of_ipython = name.startswith("_") or name in (
-        "In",
-        "Out",
-        "get_ipython",
-        "exit",
-        "quit",
-        "open",
-    )
+    of_ipython = name.startswith("_") or name in _OF_IPYTHON
     return name.startswith("__") or ("get_ipython" in namespace and of_ipython)
 
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import itertools
 import os
 import sys
@@ -45,7 +44,7 @@ def identity_of(objective: Any) -> str:
 def own_packages(objective: Any | Reference | Command) -> tuple[str, ...]:
     """The objective's top-level package, which is the user's code even if it is installed."""
     if isinstance(objective, Command):
-        modules = modules_run_by(objective)
+        modules = _modules_run_by(objective)
     elif isinstance(objective, Reference):
         modules = [] if objective.file else [objective.module]
     else:
@@ -53,7 +52,7 @@ def own_packages(objective: Any | Reference | Command) -> tuple[str, ...]:
     return tuple(top_of(module) for module in modules if module not in SCRIPT)
 
 
-def modules_run_by(command: Command) -> list[str]:
+def _modules_run_by(command: Command) -> list[str]:
     named = (after for flag, after in itertools.pairwise(command.arguments) if flag == "-m")
     modules = (name for name in named if all(part.isidentifier() for part in name.split(".")))
     return [module for module in modules if top_of(module) not in _LAUNCHERS][:1]
@@ -103,7 +102,7 @@ def _files_of(objective: Any, cwd: Path) -> list[Path]:
     """The files that trials read. An objective that is sent by value has none."""
     if isinstance(objective, Command):
         scripts = [cwd / a for a in objective.arguments if a.lower().endswith(_SCRIPT_SUFFIXES)]
-        names = [f"{name}{end}" for name in modules_run_by(objective) for end in ("", ".__main__")]
+        names = [f"{name}{end}" for name in _modules_run_by(objective) for end in ("", ".__main__")]
         modules = [file_of(Reference(module=name, attribute=""), cwd) for name in names]
         base_config = [Path(objective.base_config)] if objective.base_config else []
         return [*scripts, *filter(None, modules), *base_config]
@@ -146,7 +145,7 @@ def _contents(file: Path) -> bytes:
 
 def _digest(parts: Iterable[bytes]) -> str | None:
     joined = b"".join(parts)
-    return hashlib.sha256(joined).hexdigest()[:12] if joined else None
+    return digest_of(joined) if joined else None
 
 
 def file_of(reference: Reference, cwd: Path) -> Path | None:

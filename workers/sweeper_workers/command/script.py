@@ -67,7 +67,7 @@ def check(command: Sequence[str]) -> None:
             ast.parse(file.read(), second)
 
 
-def start(arguments: Sequence[str], output: int, host: Host) -> processes.Child:
+def _start(arguments: Sequence[str], output: int, host: Host) -> processes.Child:
     """In a process group of its own, with both output streams on `output`."""
     program = _find(arguments[0])
     code = _code_for_our_python(program, list(arguments[1:]))
@@ -174,7 +174,7 @@ class Execution:
 
     def __init__(self, arguments: Sequence[str], host: Host) -> None:
         reader, writer = os.pipe()
-        child = start(arguments, writer, host)
+        child = _start(arguments, writer, host)
         os.close(writer)
         self.pid = child.pid
         self.status: int | None = None

@@ -251,9 +251,8 @@ class LineKinds:
                     # The series began with lines that were marked as the best so far.
                     kind.n_values, last.owner.n_values = last.owner.n_values, 0
                 elif is_next and not is_repeat:
-                    owner = (
-                        last.owner
-                    )  # It is the series' next line, with a mark such as `[decay]`.
+                    # It is the series' next line, with a mark such as `[decay]`.
+                    owner = last.owner
                 elif is_best:
                     self._best = match
                     return []

@@ -1,1 +1,1 @@
-"""This folder goes on a script's PYTHONPATH, so it holds nothing but `sitecustomize`."""
+"""Modules for the Pythons that a command starts, which get this folder on their PYTHONPATH."""
