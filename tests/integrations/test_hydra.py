@@ -332,10 +332,10 @@ def test_a_budget_pauses_its_trials_and_goes_on_with_the_best(project):
     settings = keys(name="demo", budget="2x", max_step=9, seed=0)
     project.python("train.py", *MULTIRUN, "+x=interval(0, 1)", *settings)
     trials = project.trials()
-    assert {trial["outcome"] for trial in trials} == {"complete", "pruned"}
-    logs = [project.log(trial["number"]) for trial in trials if trial["attempts"] > 1]
-    assert logs
-    assert all(log.count("step 1\n") == 1 and "Error" not in log for log in logs)
+    assert {trial["outcome"] for trial in trials} == {"complete", "paused"}
+    for trial in trials:
+        lines = project.log(trial["number"]).splitlines()
+        assert lines == [f"step {step}" for step in range(1, trial["last_step"] + 1)]
 
 
 @pytest.mark.slow
