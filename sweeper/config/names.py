@@ -8,8 +8,8 @@ from typing import Literal
 Direction = Literal["minimize", "maximize"]
 
 _LESS_IS_BETTER = re.compile(
-    r"\w*loss(es)?|err(or)?s?|r?msl?e|mae|s?mape|nll|b?ce|xent|ppl|perplexity|bp[bcd]|[wce]er"
-    r"|fid|lpips|brier|regret|latency"
+    r"(?!gloss)\w*loss(es)?|err(or)?s?|r?msl?e|mae|s?mape|nll|b?ce|xent|ppl|perplexity|bp[bcd]"
+    r"|[wce]er|fid|lpips|brier|regret|latency"
 )
 _MORE_IS_BETTER = re.compile(
     r"acc(uracy)?|top|au(c|roc|prc?)|m?ap|m?iou|dice|jaccard|psnr|ssim|recall|precision|f1|r2"

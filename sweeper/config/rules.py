@@ -141,7 +141,7 @@ def _objectives(draft: Draft) -> None:
         return
     several = "cannot work with several objectives"
     for key in ("target", "confirm", "compare"):
-        if getattr(settings, key) is not None:
+        if key in settings.given and getattr(settings, key) is not None:
             draft.add(key, f"{several}; remove it")
     if settings.budget:
         draft.add("budget", f"{several}; use `n_trials` or `timeout`")

@@ -72,6 +72,9 @@ def test_several_metrics_come_from_output_and_files(tmp_path):
     (trial.files / "r.json").write_text('{"val": {"acc": 0.5}}')
     with pytest.raises(MetricNotFound, match=r"has no test\.acc; it has val"):
         scores.results()
+    (trial.files / "r.json").write_text('{"test": 0.9}')
+    with pytest.raises(MetricNotFound, match=r"has no test\.acc"):
+        scores.results()
     (trial.files / "r.json").write_text('{"test": {"acc": 0.5}}')
     assert scores.results() == [0.5, 5]
 

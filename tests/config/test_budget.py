@@ -81,7 +81,7 @@ def test_a_default_that_a_command_cannot_draw_is_refused(mistakes):
     ("direction", "names"),
     [
         ("maximize", "val_acc val_iou mAP50 accuracy/top1 evalAccuracy val/mIoU dice psnr r2 f1"),
-        ("maximize", "recall@10 rollout/ep_rew_mean episodic_return eval_rougeL ndcg_5"),
+        ("maximize", "recall@10 gloss_acc rollout/ep_rew_mean episodic_return eval_rougeL ndcg_5"),
         ("minimize", "loss val/dice_loss top1_error mlogloss wer val_rmse perplexity"),
         (None, "score value neg_loss acc_drop reward_std backtracking mapping"),
     ],

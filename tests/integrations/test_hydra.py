@@ -330,8 +330,9 @@ def test_a_budget_pauses_its_trials_and_goes_on_with_the_best(project):
     """
     project.write("train.py", source)
     settings = keys(name="demo", budget="2x", max_step=9, seed=0)
-    project.python("train.py", *MULTIRUN, "+x=interval(0, 1)", *settings)
+    done = project.python("train.py", *MULTIRUN, "+x=interval(0, 1)", *settings)
     trials = project.trials()
+    assert " goes on" in done.stderr + done.stdout
     assert {trial["outcome"] for trial in trials} == {"complete", "paused"}
     for trial in trials:
         lines = project.log(trial["number"]).splitlines()

@@ -27,10 +27,11 @@ class MetricFile:
             value = json.loads(path.read_bytes())
         except (OSError, ValueError) as why:
             raise MetricNotFound(f"cannot read {name} from the metric file {path}: {why}") from None
-        for key in [name] if isinstance(value, dict) and name in value else name.split("."):
-            if isinstance(value, dict):
-                if key not in value:
-                    names = ", ".join(list(value)[:MAX_NAMES]) or "nothing"
+        if isinstance(value, dict):  # Otherwise the file holds the number alone.
+            for key in [name] if name in value else name.split("."):
+                if not (isinstance(value, dict) and key in value):
+                    has = list(value)[:MAX_NAMES] if isinstance(value, dict) else ()
+                    names = ", ".join(has) or "nothing there"
                     raise MetricNotFound(f"the metric file {path} has no {name}; it has {names}")
                 value = value[key]
         return plain.number(value, f"{name} in {path}")
