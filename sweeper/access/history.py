@@ -86,10 +86,10 @@ class History:
         self._refuse("the stored study cannot hold these changes", found, f"Undo them, or {anew}.")
 
         completed = any(trial.state is TrialState.COMPLETE for trial in self._own)
-        if self.last and completed and not (allow_changes or self.last.doubt):
+        if self.last and completed and not allow_changes:
             self._refuse(
                 "these changes may make new results incomparable with the completed ones",
-                list(changes.changed_programs(_program(self.last), _program(self.now))),
+                _changed_programs(self.last, self.now),
                 f"Go on all the same with {origin.flag('allow_changes')}, or {anew}.",
             )
 
@@ -118,7 +118,12 @@ class History:
 def program_changes(last: Manifest, settings: Settings, origin: Origin, cwd: Path) -> list[str]:
     """How the program that these settings run differs from that of the folder's last run."""
     now = last.but(settings=stored_settings(settings, cwd), origin=stored_origin(origin, cwd))
-    return list(changes.changed_programs(_program(last), _program(now)))
+    return _changed_programs(last, now)
+
+
+def _changed_programs(last: Manifest, now: Manifest) -> list[str]:
+    old, new = _program(last), _program(now)
+    return list(changes.changed_programs(old, new, after_doubt=bool(last.doubt)))
 
 
 def _program(manifest: Manifest) -> Mapping[str, Any]:

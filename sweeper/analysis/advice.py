@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.answer import Answer
 from sweeper.config.readers import show_size
-from sweeper.formatting import counted
+from sweeper.formatting import counted, one_line, show_value
 from sweeper.study.record import Outcome
 
 _HEADROOM = 1.1
+_LONG_CURVE = 40
 
 
 def advice_of(study: StudySnapshot, answer: Answer) -> Iterator[str]:
@@ -28,8 +31,30 @@ def advice_of(study: StudySnapshot, answer: Answer) -> Iterator[str]:
                 "The code was edited between trials, so their values may not compare. A"
                 " confirmation runs the finalists on one version."
             )
+        yield from _advice_on_noise(results, study.settings)
     yield from advice_on_memory(study.trials, study.settings)
     yield from advice_on_gpu_sharing(study.trials, study.settings)
+
+
+def _advice_on_noise(
+    results: Sequence[TrialSnapshot], settings: Mapping[str, Any]
+) -> Iterator[str]:
+    """For results that are one last value of a long curve, which jumps as much as they differ."""
+    metrics = settings.get("metric") or ()
+    if len(metrics) != 1 or metrics[0].get("reduce", "last") != "last" or metrics[0].get("file"):
+        return
+    curves = [[*trial.reports.values()] for trial in results if len(trial.reports) >= _LONG_CURVE]
+    if len(curves) < 3:
+        return
+    ends = (curve[-_LONG_CURVE // 2 :] for curve in curves)
+    jump = statistics.median(abs(b - a) for end in ends for a, b in pairwise(end))
+    lasts = sorted(curve[-1] for curve in curves)
+    if jump > (lasts[-1] - lasts[0]) / 10:
+        yield (
+            f"Near its end, {one_line(metrics[0]['name'])} jumps by about {show_value(jump, 2)}"
+            " from one value to the next, so each result is partly luck. In a new study, set"
+            " `reduce: mean` under `metric`."
+        )
 
 
 def advice_on_memory(trials: Sequence[TrialSnapshot], settings: Mapping[str, Any]) -> Iterator[str]:

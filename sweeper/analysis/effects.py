@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 from optuna.distributions import BaseDistribution
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, TrialState
 from threadpoolctl import threadpool_limits
 
 from sweeper.search.curves import Array
@@ -46,6 +46,8 @@ FOUND = -0.3, 1.0
 WITHIN_REACH = 0.6
 """The possible gain is cut off at this quantile. Larger ones lie where no trial points to them."""
 INTERVAL = 0.05, 0.5, 0.95
+_ONE = 1.00001
+"""A mean of 32-bit floats may put a perfect score just above 1."""
 _GRID = 41
 _REFERENCES = 8
 
@@ -99,8 +101,12 @@ def effects_of(
     minimize: bool,
     max_step: int | None = None,
     best: int | None = None,
+    mean: float | None = None,
 ) -> Effects:
-    """The trials' parameters lie within `space`. `best` is the number of the study's answer."""
+    """The trials' parameters lie within `space`.
+
+    `best` is the number of the study's answer, and `mean` its value on fresh seeds, if it has one.
+    """
     unknown = {name: Effect.unknown(each) for name, each in space.items() if count_values(each) > 1}
     if len(trials) < FEWEST_TRIALS or not unknown:
         seen = (each for each in trials if each.values or each.intermediate_values)
@@ -113,7 +119,7 @@ def effects_of(
     results = dict(zip(numbers, (sign * losses[0]).tolist(), strict=True))
     if len(used) < FEWEST_TRIALS or len(set(losses[0])) < 2:
         return Effects(unknown, results=results)
-    key = repr((space, best, sign, numbers, [each.params for each in used], losses.tolist()))
+    key = repr((space, best, mean, sign, numbers, [each.params for each in used], losses.tolist()))
     if known := _latest.get(key):
         return known
     points = Points([Point.of(each.params, space) for each in used])
@@ -125,7 +131,10 @@ def effects_of(
             order.sort(key=lambda row: numbers[row] != best)
         slices = _Slices(posterior, points, [(used[row], points.tried[row]) for row in order], sign)
         found = {name: slices.effect(column) for column, name in enumerate(points.names)}
-        gain = slices.gain(losses[0]) if best in numbers else None
+        gain = None
+        if best in numbers:
+            complete = losses[0, [each.state is TrialState.COMPLETE for each in used]]
+            gain = slices.gain(complete, sign * (results[best] if mean is None else mean))
     effects = Effects(unknown | {n: each for n, each in found.items() if each}, gain, results)
     _latest.clear()
     _latest[key] = effects
@@ -187,8 +196,8 @@ class _Slices:
         good = min(values[first], own), max(values[last], own)
         return Effect(distribution, good, importance, True, edge, curve)
 
-    def gain(self, seen: Array) -> Quantiles:
-        """Part of what the best trial lacks to the best settings in the space."""
+    def gain(self, seen: Array, reached: float) -> Quantiles:
+        """Part of what the best trial, whose loss is `reached`, lacks to the best settings."""
         posterior, row = self._posterior, self._ranked[0][1][None]
         level = posterior.levels_at(row)[0]
         columns = np.flatnonzero(~np.isnan(row[0])).tolist()
@@ -197,9 +206,9 @@ class _Slices:
         # A loss stays above 0, and a score that has stayed within 0 and 1 goes on doing so.
         finite, gap = seen[np.isfinite(seen)], now - possible
         if finite.min() >= 0:
-            gap = np.minimum(gap, now.clip(finite.min()))
-        elif self._sign < 0 and finite.min() >= -1 and finite.max() <= 0:
-            gap = np.minimum(gap, now.clip(finite.min()) + 1)
+            gap = np.minimum(gap, max(reached, 0))
+        elif self._sign < 0 and finite.min() >= -_ONE and finite.max() <= 0:
+            gap = np.minimum(gap, max(reached + 1, 0))
         gap[gap < 1e-9 * np.abs(now)] = 0  # That much is rounding.
         found = np.random.default_rng(0).uniform(*FOUND, len(now)).clip(0)
         return _quantiles(found * np.minimum(gap, np.quantile(gap, WITHIN_REACH)))

@@ -50,6 +50,7 @@ class Explanation:
             minimize=study.directions[objective] == "minimize",
             max_step=study.max_step,
             best=best.trial.number if best else None,
+            mean=best.value if best and best.seeds and not objective else None,
         )
         self.results = effects.results
         """By number, the result or predicted result of each trial that counts."""

@@ -56,8 +56,9 @@ class Estimate:
         return f"{self._rounded(self.mean)} ({' to '.join(map(self._rounded, ends))})"
 
     def _rounded(self, value: float) -> str:
-        """With only the digits that the margin leaves any meaning."""
-        unit = max((self.margin or 0) / 3, abs(self.mean) * 1e-6) or 1
+        """With the digits that the margin leaves any meaning, and two for a mean of its size."""
+        unit, size = (self.margin or 0) / 3, abs(self.mean)
+        unit = max(min(unit, size / 10) if size > unit else unit, size * 1e-6) or 1
         decimals = -math.floor(math.log10(unit))
         value = round(value, decimals) + 0.0  # Adding zero turns -0.0 into 0.0.
         return f"{value:.{decimals}f}" if 0 <= decimals <= 8 else f"{value:.7g}"

@@ -21,6 +21,7 @@ from sweeper.analysis.finalists import (
 from sweeper.analysis.paired_statistics import MOST_MORE_SEEDS
 from sweeper.analysis.results import jsonable
 from sweeper.analysis.standings import Candidate, ConfirmationPlan, Run, Standings
+from sweeper.config.command import placeholders_of
 from sweeper.errors import SweeperError
 from sweeper.formatting import counted, one_line, printable, show_params, show_value
 from sweeper.study.layout import shown
@@ -180,7 +181,8 @@ class Confirmed:
         comparison = self.result.comparison
         if self.result.may_ignore_seed:
             fix = "seed the training with it"
-            if self.study.settings.get("command"):
+            command = self.study.settings.get("command")
+            if command and "seed" not in placeholders_of(command):
                 start = "`run(allow_changes=True)`"
                 start = start if self.study.in_python else "`sweep start CONFIG --allow-changes`"
                 fix = f"pass it as `{{seed}}` in `command`, store that with {start}"

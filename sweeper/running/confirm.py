@@ -96,7 +96,7 @@ def confirm_ended_study(
         assert manifest
         cwd = manifest.working_directory(folder)
         changed = program_changes(manifest, settings, program.origin, cwd)
-        if changed and not manifest.doubt:
+        if changed:
             raise ConfigError(
                 f"{shown(folder.path)} was searched with another program ({'; '.join(changed)});"
                 " confirm it with that one"

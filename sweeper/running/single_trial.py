@@ -59,6 +59,7 @@ class TryRequest:
 def try_trial(program: Program, request: TryRequest) -> tuple[TrialSnapshot, optuna.Study]:
     program.check()
     _refuse_idle_overrides(program.settings, request)
+    has_budget = bool(program.settings.budget)
     settings = program.settings.but(**_for_one_trial(), **(_UNTIMED if request.debug else {}))
     settings, seed = _with_seed(settings, request)
     program = replace(program, settings=settings)
@@ -82,7 +83,7 @@ def try_trial(program: Program, request: TryRequest) -> tuple[TrialSnapshot, opt
             *request.listeners,
         )
         job: dict[str, Any] = {"foreground": foreground, "debug": request.debug, "explain": True}
-        run.execute(store.began, policies, steerable=False, **job)
+        run.execute(store.began, policies, steerable=False, may_pause=has_budget, **job)
         run.scheduler.shutdown.raise_if_cut_short()
         tried = store.snapshot("finished").trials[-1]
         unused = () if tried.outcome.is_failure else request.params.keys() - tried.params.keys()

@@ -165,7 +165,9 @@ def _first_notices(
         is_cut_by_trials = study.n_trials is not None and study.spent >= study.n_trials
         limit = "budget" if study.budget and not is_cut_by_trials else "n_trials"
         more = f"raise `{limit}` to go on, or start anew with {fresh}"
-        yield events.Notice(f"{study.name} is already finished: {more}", warning=False)
+        yield events.Notice(
+            f"the search of {study.name} is already finished: {more}", warning=False
+        )
         yield from (events.Notice(hint, warning=False) for hint in _retry_hint(program, study))
         return
     if study.trials and not any(trial.folder for trial in study.trials):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from optuna.distributions import (
@@ -18,9 +19,11 @@ from sweeper.config.readers import Invalid
 from sweeper.config.settings import Trait, keys_that
 from sweeper.config.space import Dimension
 from sweeper.config.space_readers import read_dimension
+from sweeper_workers.command.placeholders import names_in
 
 HOLD_NEW_CHOICES = ("folder", "database", "memory")
 """The kinds of storage in which a parameter's choices can change."""
+_OF_THE_TRIAL = re.compile(r"\b(trial_dir|trial_number|seed)\b")
 
 
 def changed_dimensions(
@@ -65,12 +68,50 @@ def can_follow(old: BaseDistribution, new: BaseDistribution, holds_choices: bool
     return True
 
 
-def changed_programs(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
-    """What may make completed results incomparable. Both are settings in their plain form."""
+def changed_programs(
+    old: Mapping[str, Any], new: Mapping[str, Any], *, after_doubt: bool = False
+) -> Iterator[str]:
+    """What may make completed results incomparable. Both are settings in their plain form.
+
+    After a doubt, the trials may be given their own folders and seeds, which changes no result.
+    """
     for key in keys_that(Trait.DECIDES_RESULTS):
+        before, after = old.get(key), new.get(key)
         # As text, since NaN differs from itself, and 1 does not differ from true.
-        if len({json.dumps(each.get(key) or None, sort_keys=True) for each in (old, new)}) > 1:
-            yield _change(key, old.get(key), new.get(key))
+        if len({json.dumps(each or None, sort_keys=True) for each in (before, after)}) > 1 and not (
+            after_doubt and _only_mends(key, before, after)
+        ):
+            yield _change(key, before, after)
+
+
+def _only_mends(key: str, old: Any, new: Any) -> bool:
+    if key == "metric" and old and new:
+        return [each | {"file": None} for each in old] == [each | {"file": None} for each in new]
+    if key == "command" and old and new:
+        before, after = _options(old), _options(new)
+        uses = {(name, " ".join(names_in(name + value))) for name, value in after - before}
+    elif key == "derived":
+        before, after = (
+            {(n, json.dumps(v)) for n, v in (each or {}).items()} for each in (old, new)
+        )
+        uses = after - before
+    else:
+        return False
+    mended = {name for name, used in uses if _OF_THE_TRIAL.search(used)}
+    return all(name in mended for name, _ in before ^ after)
+
+
+def _options(arguments: Sequence[str]) -> set[tuple[str, str]]:
+    """Each flag or key with its value. Any other argument has no value."""
+    options: list[tuple[str, str]] = []
+    for argument in arguments:
+        name, _, value = argument.partition("=")
+        last, its_value = options[-1] if options else ("", "")
+        if last.startswith("-") and not (its_value or argument.startswith(("--", "{--"))):
+            options[-1] = last, argument
+        else:
+            options.append((name, value))
+    return set(options)
 
 
 def _spelled(distribution: BaseDistribution) -> Any:

@@ -136,7 +136,7 @@ class Manifest(Frozen):
     given: tuple[str, ...]
     steering: Steering = Steering()
     doubt: str | None = None
-    """The doubt that stopped the run. The next run may change what the trials run, to mend it."""
+    """The doubt that stopped the run. The next run may give the trials their folders and seeds."""
     doubts_direction: bool = False
     """Until the next run says which way is better, no trial is the best."""
 

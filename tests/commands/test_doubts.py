@@ -5,6 +5,10 @@ import textwrap
 
 import pytest
 
+from sweeper.analysis.advice import advice_of
+from sweeper.analysis.answer import Answer
+from sweeper.study.changes import changed_programs
+
 X = {"x": {"low": 0.0, "high": 1.0}}
 
 
@@ -172,3 +176,37 @@ def test_the_summary_does_not_offer_an_empty_folder_as_the_best_trials_files(pro
         project, "open('model.pt', 'w').write(sys.argv[1]); print('val_loss', sys.argv[1])"
     )
     assert "empty; a model saved outside {trial_dir} may be another" in project.last.stdout
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_mend"),
+    [
+        ({"command": "t --lr {lr}"}, {"command": "t --lr {lr} --seed {seed}"}, True),
+        ({"command": "t --out o {--lr}"}, {"command": "t --out {trial_dir}/o {--lr}"}, True),
+        ({"command": "t seed=1"}, {"command": "t seed={seed} {trial_dir}"}, True),
+        ({"command": "t --epochs 9"}, {"command": "t --epochs 2 --seed {seed}"}, False),
+        ({"command": "t --epochs 9"}, {"command": "t --epochs {epochs}"}, False),
+        ({"command": "t --fp16"}, {"command": "t --seed {seed}"}, False),
+        ({}, {"derived": {"train.seed": "seed"}}, True),
+        ({}, {"derived": {"train.seed": "seed", "epochs": "2"}}, False),
+        ({"objective_args": {"epochs": 9}}, {"objective_args": {"epochs": 2}}, False),
+        ({"metric": [{"name": "a", "file": "r"}]}, {"metric": [{"name": "a", "file": "s"}]}, True),
+        ({"metric": [{"name": "loss"}]}, {"metric": [{"name": "val loss"}]}, False),
+    ],
+)
+def test_a_doubt_allows_no_change_but_its_mend_beside_completed_trials(old, new, is_mend):
+    old, new = (each | {"command": each.get("command", "").split()} for each in (old, new))
+    assert list(changed_programs(old, new))
+    assert (not list(changed_programs(old, new, after_doubt=True))) == is_mend
+
+
+@pytest.mark.parametrize(("jump", "is_advised"), [(0.5, True), (0.0001, False)])
+def test_a_noisy_last_value_brings_the_advice_to_take_a_mean(sweeps, jump, is_advised):
+    def objective(trial):
+        for step in range(40):
+            trial.report(value := trial.number + jump * (step % 2), step)
+        return value
+
+    sweeps.run(objective, command="train {x}", metric="loss", space=X, n_trials=3, pruner="none")
+    advice = " ".join(advice_of(sweeps.study, Answer(sweeps.study)))
+    assert ("reduce: mean" in advice) == is_advised

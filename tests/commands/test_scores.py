@@ -1,6 +1,7 @@
 """Which of a command's printed, logged and written numbers is its result, decided in memory."""
 
 import re
+from itertools import accumulate
 
 import pytest
 import yaml
@@ -180,3 +181,30 @@ def test_a_late_value_counts_once_the_script_prints_it_as_its_own(tmp_path):
     )
     trial = Trial(tmp_path, "eval_loss")
     assert (trial.finish(output + "final eval_loss: 0.3\n"), trial.warnings) == ([0.3], [])
+
+
+EPISODES = [*accumulate([46, 12, 12, 16, 15, 33, 11, 20, 58, 14, 25, 19, 41, 13])]
+
+
+def test_a_budget_refuses_to_count_values_that_come_at_uneven_steps(tmp_path):
+    output = "".join(f"global_step={step}, episodic_return=[12.]\n" for step in EPISODES)
+    with pytest.raises(Doubted, match="episodic_return, step: global_step"):
+        Trial(tmp_path, "episodic_return", may_pause=True).finish(output)
+
+
+@pytest.mark.parametrize(
+    ("counts", "options"),
+    [
+        (EPISODES, {"step": "global_step"}),
+        (EPISODES, {"may_pause": False}),
+        ([1, *range(500, 9000, 500), 8730], {}),
+        ([step for step in range(1000, 20_000, 1000) for _ in range(4)], {}),
+        ([40, 12, *EPISODES], {}),
+    ],
+    ids=["its step", "no budget", "odd ends", "several environments", "no counter"],
+)
+def test_values_at_even_or_known_steps_are_no_doubt(tmp_path, counts, options):
+    output = "".join(f"global_step={step}, episodic_return=[12.]\n" for step in counts)
+    assert Trial(tmp_path, "episodic_return", **{"may_pause": True} | options).finish(output) == [
+        12
+    ]

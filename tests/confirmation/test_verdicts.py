@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from benchmarks.confirmation import WORLDS, simulate
-from sweeper.analysis.paired_statistics import compare, estimate
+from sweeper.analysis.paired_statistics import Estimate, compare, estimate
 from sweeper.analysis.standings import (
     ConfirmationPlan,
     ConfirmationState,
@@ -196,8 +196,8 @@ def test_the_seeds_that_are_said_to_settle_it_mostly_do():
         (
             [0.17, 0.14, 0.15, 0.16, 0.16],
             "No clear winner. The best guess is trial 1: 0.150 ± 0.009 over 5 seeds, with a gain"
-            " over your defaults of 0.006 (-0.009 to 0.021). About 28 more seeds would settle it:"
-            " sweep confirm demo --seeds 33",
+            " over your defaults of 0.0060 (-0.0093 to 0.0213). About 28 more seeds would"
+            " settle it: sweep confirm demo --seeds 33",
         ),
         (
             [0.1699, 0.12, 0.16, 0.15, 0.15],
@@ -260,3 +260,7 @@ def test_runs_may_end_in_any_order(rng, finalists, seeds, has_defaults):
         assert len(own) >= seeds or candidate.dropped
     assert len(result.to_use.values) >= seeds or len(result.seeds) > seeds
     assert sum(len(candidate.values) for candidate in result.candidates) == len(ended)
+
+
+def test_a_gain_keeps_two_digits_beside_a_wide_interval():
+    assert Estimate(253.7, 325.5).with_interval() == "250 (-70 to 580)"

@@ -122,6 +122,15 @@ def test_an_untried_end_does_not_make_the_poor_values_before_it_good(sweeps, see
     assert 0.002 < low < 0.01 < high
 
 
+def test_no_more_can_be_gained_than_an_accuracy_lacks(sweeps):
+    def objective(trial):
+        return min(1.0000001, 0.2 + 2 * trial.params["a"] * trial.params["b"] ** 0.1)
+
+    space = dict.fromkeys("abcdefg", UNIT)
+    sweeps.run(objective, space=space, n_trials=11, seed=0, direction="maximize", **AT_RANDOM)
+    assert sweeper.explain(sweeps.folder)["more_budget"]["interval"][1] == 0
+
+
 def test_pure_noise_explains_nothing(sweeps):
     noise = random.Random(0)
     sweeps.run(

@@ -17,6 +17,7 @@ from sweeper_workers.command.reading.metric_file import MetricFile
 from sweeper_workers.command.reading.misreadings import Setting, config_line
 from sweeper_workers.command.reading.missing_values import MetricNotFound
 from sweeper_workers.command.reading.printed import Lines, MetricReader, Reading
+from sweeper_workers.command.reading.uneven_steps import UnevenSteps
 from sweeper_workers.command.resuming import COUNTS_AGAIN, CannotGoOn, History
 from sweeper_workers.command.wandb_agent import Entry
 from sweeper_workers.protocol.job import Command, Metric
@@ -44,6 +45,7 @@ class _Series:
     printed: MetricReader
     wandb: LoggedMetric
     file: MetricFile | None
+    steps: UnevenSteps
     n_copies: int = 0
     """How many of its readings Sweeper has logged, as they could not be reported."""
     ignores_output: bool = False
@@ -79,9 +81,8 @@ class Scores:
             earlier = self._history.earlier(index) if self._history.has_files else []
             printed = MetricReader(metric, tuned, earlier, is_resumed=is_rerun)
             file = MetricFile(Path(fill(metric.file, placeholders))) if metric.file else None
-            self._series.append(
-                _Series(index, metric, printed, LoggedMetric(metric, tuned, earlier), file)
-            )
+            logged = LoggedMetric(metric, tuned, earlier)
+            self._series.append(_Series(index, metric, printed, logged, file, UnevenSteps(metric)))
 
     @property
     def last_output(self) -> str:
@@ -201,6 +202,8 @@ class Scores:
 
         A step takes one report, and a trial with several objectives takes none.
         """
+        if self._may_pause and (doubt := series.steps.doubt(reading, self._setting(series))):
+            self._client.doubt(doubt)
         self._catch_up(series)
         self._n_read += 1
         self._shown.append((series.metric.name, reading))
