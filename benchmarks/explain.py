@@ -54,9 +54,12 @@ def on_signal(task, done):
         before, after = (task.truth(best_of(each).params) for each in (done.trials, done.doubled))
         # Nobody has to take a new answer that is worse, so that counts as no gain.
         gain = max(before - after, 0)
-        holds = bool(effects.gain) and effects.gain.low <= gain <= effects.gain.high
+        yield "the gain from more budget is `cannot tell`", effects.gain is None
+        if not effects.gain:
+            return
+        holds = effects.gain.low <= gain <= effects.gain.high
         yield "the interval for more budget holds the truth", holds
-        if effects.gain and gain:
+        if gain:
             yield "  a gain above 0 is within it", holds
             yield "  a gain above 0 is above the estimate", gain > effects.gain.middle
 

@@ -40,7 +40,7 @@ def _advice_on_noise(
     results: Sequence[TrialSnapshot], settings: Mapping[str, Any]
 ) -> Iterator[str]:
     """For results that are one last value of a long curve, which jumps as much as they differ."""
-    metrics = settings.get("metric") or ()
+    metrics = list(settings.get("metric") or ())
     if len(metrics) != 1 or metrics[0].get("reduce", "last") != "last" or metrics[0].get("file"):
         return
     curves = [[*trial.reports.values()] for trial in results if len(trial.reports) >= _LONG_CURVE]

@@ -132,7 +132,7 @@ def effects_of(
         slices = _Slices(posterior, points, [(used[row], points.tried[row]) for row in order], sign)
         found = {name: slices.effect(column) for column, name in enumerate(points.names)}
         gain = None
-        if best in numbers:
+        if best in numbers and posterior.any_has_effect >= SURE:
             complete = losses[0, [each.state is TrialState.COMPLETE for each in used]]
             gain = slices.gain(complete, sign * (results[best] if mean is None else mean))
     effects = Effects(unknown | {n: each for n, each in found.items() if each}, gain, results)

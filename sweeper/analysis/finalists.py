@@ -41,6 +41,7 @@ def stored_plan(runs: StudySnapshot) -> ConfirmationPlan | None:
         minimize=runs.directions[0] == "minimize",
         further_seeds=tuple(stored.get("further_seeds", ())),
         compare=stored.get("compare"),
+        earlier_winner=stored.get("earlier_winner"),
     )
 
 
@@ -103,6 +104,25 @@ def choose_candidates(
 
     ratings = rate(observe_in(study, study.trials))
     return _first_distinct(study, sorted(ranked, key=lambda t: ratings.get(t.number, 0)), top)
+
+
+def winner_to_keep(
+    study: StudySnapshot, earlier: StudySnapshot, finalists: Collection[int], defaults: int | None
+) -> int | None:
+    """The winner of the `earlier` confirmation, unless these candidates have its setting."""
+    if study.settings.get("compare") or not (last := stored_plan(earlier)):
+        return None
+    result, number = state_of(last, runs_of(earlier.trials)).result(), last.earlier_winner
+    if result and {*finalists} != {*last.of_the_search}:
+        number = result.to_use.number if result.to_use.estimate else None
+    settings = {
+        trial.number: spelled(without_seeds(trial, study))
+        for trial in filter(study.has_present_parameters, ranked_trials(study))
+    }
+    if number is None or number == last.defaults or number not in settings:
+        return None
+    taken = {setting for each, setting in settings.items() if each in (*finalists, defaults)}
+    return None if settings[number] in taken else number
 
 
 def _first_distinct(

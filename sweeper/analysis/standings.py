@@ -58,6 +58,13 @@ class ConfirmationPlan:
     """For the close candidates of an unclear verdict, as far as dropping others has saved runs."""
     compare: str | None = None
     """The parameter whose values the candidates stand for. Each then runs every seed."""
+    earlier_winner: int | None = None
+    """A finalist only because it won the last verdict. Luckier single runs must not displace it."""
+
+    @property
+    def of_the_search(self) -> tuple[int, ...]:
+        """The finalists that the search's own results have chosen."""
+        return tuple(number for number in self.finalists if number != self.earlier_winner)
 
     @property
     def candidates(self) -> tuple[int, ...]:

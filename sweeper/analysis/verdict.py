@@ -95,13 +95,14 @@ class Confirmed:
 
     @cached_property
     def _present_candidates(self) -> tuple[tuple[int, ...], int | None]:
-        return choose_candidates(self.study, len(self.plan.finalists), self.plan.finalists)
+        chosen = self.plan.of_the_search
+        return choose_candidates(self.study, len(chosen), chosen)
 
     @property
     def holds(self) -> bool:
         """False once the search has found other finalists, or the defaults have changed."""
         finalists, defaults = self._present_candidates
-        is_same = defaults == self.plan.defaults and set(finalists) == set(self.plan.finalists)
+        is_same = defaults == self.plan.defaults and {*finalists} == {*self.plan.of_the_search}
         return is_same and self.plan.compare == self.study.settings.get("compare")
 
     @property

@@ -23,6 +23,7 @@ from sweeper.analysis.finalists import (
     store_plan,
     stored_plan,
     way_to_confirm,
+    winner_to_keep,
 )
 from sweeper.analysis.results import group_failures, ranked_trials
 from sweeper.analysis.standings import ConfirmationPlan, fresh_seeds, most_further_seeds
@@ -303,7 +304,7 @@ class Confirming:
         self, study: StudySnapshot, earlier: StudySnapshot | None, top: int
     ) -> tuple[tuple[int, ...], int | None]:
         last = earlier and stored_plan(earlier)
-        return choose_candidates(study, top, last.finalists if last else ())
+        return choose_candidates(study, top, last.of_the_search if last else ())
 
     def _plan(
         self, study: StudySnapshot, earlier: StudySnapshot | None, asked: Confirm
@@ -314,12 +315,14 @@ class Confirming:
                 f"every result of {study.name} is from before its parameters changed; raise"
                 " `n_trials` or `budget`, so that the search tries the present ones"
             )
+        kept = winner_to_keep(study, earlier, finalists, defaults) if earlier else None
+        finalists += () if kept is None else (kept,)
         candidates = {*finalists, defaults} - {None}
         seeds, further = self._seeds(study, earlier, asked.seeds, len(candidates))
         compare = study.settings.get("compare")
         further = () if compare else further
         minimize = study.directions[0] == "minimize"
-        return ConfirmationPlan(finalists, defaults, seeds, minimize, further, compare)
+        return ConfirmationPlan(finalists, defaults, seeds, minimize, further, compare, kept)
 
     def _seeds(
         self, study: StudySnapshot, earlier: StudySnapshot | None, count: int, candidates: int

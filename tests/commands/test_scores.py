@@ -208,3 +208,10 @@ def test_values_at_even_or_known_steps_are_no_doubt(tmp_path, counts, options):
     assert Trial(tmp_path, "episodic_return", **{"may_pause": True} | options).finish(output) == [
         12
     ]
+
+
+def test_a_mean_covers_the_last_tenth_of_the_printed_steps(tmp_path):
+    lengths = [10] * 100 + [250] * 8
+    pairs = zip(accumulate(lengths), lengths, strict=True)
+    output = "".join(f"global_step={step}, reward={length}\n" for step, length in pairs)
+    assert Trial(tmp_path, "reward", step="global_step", reduce="mean").finish(output) == [250]

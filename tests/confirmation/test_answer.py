@@ -91,6 +91,15 @@ def test_the_answer_follows_the_verdict_and_then_the_search_again(sweeps, capsys
     assert "single run" in told and "no longer holds" in told and "Use trial" not in told
 
 
+def test_luckier_trials_do_not_displace_a_confirmed_winner_without_beating_it(sweeps):
+    confirm = {"top": 1, "seeds": 3}
+    sweeps.run(objective, **search(1, confirm=confirm))
+    for _ in range(2):
+        study = sweeps.sweeper(objective, **search(1, LUCKY, confirm=confirm)).run()
+        assert the_answer(sweeps, study)["params"] == {"x": 1}
+        assert Counter(run.params["x"] for run in sweeps.runs) == {3: 3, 1: 3, LUCKY: 3}
+
+
 def test_defaults_that_win_are_the_answer_and_are_called_so(sweeps, capsys):
     study = sweeps.sweeper(objective, **search(LUCKY, 6, confirm=True)).run()
     best = the_answer(sweeps, study)

@@ -79,8 +79,8 @@ class History:
         """The readings of earlier attempts that this attempt has not replaced."""
         return self._readings[metric][: self._n_earlier.get(metric)]
 
-    def last_step(self, metric: int) -> int:
-        return max((reading.step for reading in self._readings[metric]), default=0)
+    def steps(self, metric: int) -> list[int]:
+        return [reading.step for reading in self._readings[metric]]
 
     def doubt_start(self, reading: Reading) -> str | None:
         """Whether an attempt in an empty folder has resumed, if this is its first reading.

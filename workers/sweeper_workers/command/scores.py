@@ -137,7 +137,7 @@ class Scores:
 
     def tell_unreported_steps(self) -> None:
         """For a pruned command, which has trained on until the signal reached it."""
-        self._client.connection.tell(TrainedOn(step=self._history.last_step(0)))
+        self._client.connection.tell(TrainedOn(step=max(self._history.steps(0), default=0)))
 
     def explain(self) -> str:
         """Which lines were read as which values."""
@@ -273,10 +273,17 @@ class Scores:
         if metric.reduce == "last" or (series.wandb.is_aggregate and not is_running_best):
             return float(values[-1])
         if metric.reduce == "mean":
-            last = values[-(metric.window or max(len(values) // 10, 1)) :]
+            last = values[-(metric.window or self._n_in_last_tenth(series, len(values))) :]
             return sum(last) / len(last)
         best = min if direction == "minimize" else max
         return float(best(filter(math.isfinite, values), default=values[-1]))
+
+    def _n_in_last_tenth(self, series: _Series, n_values: int) -> int:
+        """Of the steps, if they are printed. A good agent has fewer episodes in them."""
+        steps = self._history.steps(series.index)
+        if not (series.metric.step and len(steps) == n_values):
+            return max(n_values // 10, 1)
+        return max(sum(step > steps[-1] - (steps[-1] - steps[0]) / 10 for step in steps), 1)
 
     def _from_file(self, series: _Series, file: MetricFile) -> float:
         if not self._uses_wandb:
