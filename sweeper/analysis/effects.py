@@ -180,9 +180,9 @@ class _Slices:
             is_good |= ~np.isin(positions, rows[:, column]) | (positions == rows[0, column])
             good = tuple(value for value, kept in zip(values, is_good, strict=True) if kept)
             return Effect(distribution, good, importance, True, curve=curve)
-        # Far from all trials the curve is so unsure that any value might be good. Where poor values
-        # lie between, such a stretch would pull them all into the range, so it is left out.
-        tried = np.abs(positions[:, None] - rows[:, column]).argmin(axis=0)
+        # Far from the better trials the curve is so unsure that any value might be good. Where poor
+        # values lie between, such a stretch would pull them all into the range, so it is left out.
+        tried = np.abs(positions[:, None] - rows[: len(rows) // 2, column]).argmin(axis=0)
         stretches = np.where(is_good, np.cumsum(~is_good), -1)
         is_good &= np.isin(stretches, stretches[[likeliest, *tried]])
         inside, gaps = np.flatnonzero(is_good), count_values(distribution) > len(values)

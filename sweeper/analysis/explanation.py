@@ -131,7 +131,7 @@ class Explanation:
         if left := [
             one_line(name, 100) for name in self.parameters if name not in self._dimensions
         ]:
-            yield f"  # Left out, as not all trials had the same range: {', '.join(left)}"
+            yield f"  # Left out, as trials lacked them or had other ranges: {', '.join(left)}"
 
     def _has_run_every_point(self) -> bool:
         space = self._dimensions

@@ -12,7 +12,7 @@ _LESS_IS_BETTER = re.compile(
     r"|[wce]er|fid|lpips|brier|regret|latency"
 )
 _MORE_IS_BETTER = re.compile(
-    r"acc(uracy)?|top|au(c|roc|prc?)|m?ap|m?iou|dice|jaccard|psnr|ssim|recall|precision|f1|r2"
+    r"acc(uracy)?|top|au(c|roc|prc?)|rocauc|m?ap|m?iou|dice|jaccard|psnr|ssim|recall|precision|f1|r2"
     r"|fscore|sensitivity|specificity|(sacre)?bleu|chrf|rouge(l|lsum)?|meteor|cider|ndcg|mrr|kappa"
     r"|mcc|matthews|pearsonr?|spearmanr?|rew(ards?)?|returns?|success|throughput"
 )

@@ -18,7 +18,8 @@ def budget_notices(costs: Costs, total: float, slots: int, *, is_over: bool) -> 
         rest = (total - costs.spent) * seconds / min(slots, total)
         told = f"one training{steps} takes about {_rounded(seconds)}, and the rest of the budget"
         yield Notice(f"{told} about {_rounded(rest)} plus each trial's start", False, "budget")
-    if (length := costs.unit_length) and costs.fewest_steps > length / 2:
+    is_warm = len(costs.ledger.start_ups) > 2 * slots + 2  # The first attempts import libraries.
+    if is_warm and (length := costs.unit_length) and costs.fewest_steps > length / 2:
         steps = f"{min(math.ceil(costs.fewest_steps), length):,} of {length:,} steps"
         told = (
             f"a trial takes longer to start than to train, so none is paused in its first {steps}"

@@ -481,7 +481,7 @@ def test_remarks_and_summaries_never_change_a_series(values, first, better, wors
         ("loss on the test set was 0.25.\nloss on the test set was 0.125.\n", [0.25, 0.125]),
         ("Using the loss below\nloss (mean of 'all') -> 3e-2, done\n", [0.03]),
         ("got 0.5 loss\n", [0.5]),
-        ("wall time    loss    top acc\n      1.5    0.25       0.75\n", [0.25]),
+        ("wall time    loss    top acc\n1.5          0.25    0.75\n", [0.25]),
     ],
 )
 def test_a_name_without_a_readable_value_gets_a_pattern_that_works(output, values):
@@ -537,6 +537,53 @@ def test_a_test_score_beside_a_validation_value_is_a_doubt_that_offers_both():
     assert follow_advice(doubt, output) == [[1.5], [1.4]]
 
 
+def test_a_table_with_blank_cells_gives_every_row():
+    rows = [(1, 0.9, "+"), (2, 0.5, "+"), (3, 0.6, "")]
+    output = "  epoch    valid_loss    cp     dur\n-------  ------------  ----  ------\n"
+    output += "".join(f"{n:7d}{loss:14.4f}{mark:>6}  0.1234\n" for n, loss, mark in rows)
+    assert readings(output, name="valid_loss", step="epoch") == [(1, 0.9), (2, 0.5), (3, 0.6)]
+
+
+def test_two_bars_that_differ_only_in_their_lengths_are_a_doubt_that_offers_both():
+    bar = " [====>] Loss: 0.5 | Acc: {0}% ({0}0/{1}) {2}/{2} \n".format
+    output = "".join(bar(90 + n, 1000, 8) + bar(70 + n, 100, 2) for n in range(3))
+    assert follow_advice(doubt_for(output, "Acc"), output) == [[90, 91, 92], [70, 71, 72]]
+
+
+def test_a_pattern_that_reads_two_loops_is_a_doubt_but_batches_and_their_epoch_are_not():
+    loops = "Epoch: [1] [ 0/25] loss: 2\nEpoch: [1] [9/25] loss: 1\nTest: [ 0/15] loss: 3\n" * 2
+    assert "several kinds" in doubt_for(loops, pattern=r"loss: (\S+)")
+    batches = "Epoch [{0}/9] [5/10] loss: {0}.5\nEpoch [{0}/9] loss: {0}.25\n".format
+    assert not doubt_for("".join(map(batches, range(1, 4))))
+
+
+def test_a_pattern_passes_over_a_remark_on_the_best_value_unless_it_asks_for_that():
+    output = "val Acc: 0.9\nval Acc: 0.8\nBest val Acc: 0.9\n"
+    assert read(output, name="Acc", pattern=r"val Acc: (\S+)")[0].values == [0.9, 0.8]
+    assert read(output, name="Acc", pattern=r"Best val Acc: (\S+)")[0].values == [0.9]
+
+
+def test_several_runs_in_one_process_are_a_doubt():
+    line = "Run: 0{0}, Epoch: 0{1}, Valid: 8{0}.{1}0%\n".format
+    output = "".join(line(run, epoch) for run in (1, 2) for epoch in (1, 2, 3))
+    assert follow_advice(doubt_for(output, "Valid"), output)[1] == [82.1, 82.2, 82.3]
+
+
+def test_the_closing_validation_of_ultralytics_is_the_result_or_else_both_are_offered():
+    def ending(value):
+        row = f"     all  128  929  0.6  0.5  {value}  0.4\n"
+        return f"\nValidating runs/train/best.pt...\n{YOLO_HEADER.format(100)}\n{row}"
+
+    assert read(ULTRALYTICS + ending(0.61), name="mAP50")[0].values == [0.61, 0.62, 0.61]
+    doubt = doubt_for(output := ULTRALYTICS + ending(0.75), "mAP50")
+    assert follow_advice(doubt, output.replace("runs/", "out/")) == [[0.61, 0.62], [0.75]]
+
+
+def test_the_number_that_ends_a_sentence_is_offered_and_not_a_constant_in_it():
+    reader, _ = read(output := "Accuracy on the 10000 test images: 54 %\n", name="Accuracy")
+    assert follow_advice(reader.misreadings.advice(setting), output)[0] == [54]
+
+
 OVERFITS = "".join(f"epoch {n}: val_loss={v}\n" for n, v in enumerate([0.9, 0.45, 0.5, 0.6]))
 TRAINED = (
     "".join(f"{{'val_loss': '{v}', 'epoch': '{n}'}}\n" for n, v in enumerate([0.9, 0.45, 0.6], 1))
@@ -585,6 +632,7 @@ def test_a_reading_has_the_other_numbers_of_its_line_but_for_times_and_sizes():
         (MNIST, "acuracy", "Accuracy"),
         (TRAINER, "val_acc", "eval_accuracy"),
         (NANOGPT, "val_loss", "val loss"),
+        ("| rollout/       |    |\n|    ep_rew_mean | 22 |", "rollout/ep_rew_mean", "ep_rew_mean"),
         ("loss_train: 1 loss_val: 2", "val_loss", "loss_val"),
         ("Train Epoch: 1 Loss: 9", "loss", None),
         ("loss=9 train_loss=9", "val_loss", None),

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import deque
 from dataclasses import dataclass, replace
 
 from sweeper_workers.command.reading.scanning import COUNTER, NEARBY, SPLITS, Match, is_same_value
@@ -20,7 +21,8 @@ _CLOSED_BAR = re.compile(r".*%\|.*?\[[\d:]+<[^\]]*\]")
 _WORD = re.compile(r"(?<![\w./?-])[^\W\d]+(?:[./-][^\W\d]+)*(?![\w./-]*\d)\b")
 _HAS_VALUE = re.compile(r"""['"]?[\s=:]+['"]?(?:[-+]?\.?\d|nan\b|inf\b)""")
 QUALIFIER = re.compile(r"(?<![\w./=-])(?<![\d=] )(?!(?i:ep|e|it|rank)\d)([^\W\d][\w@-]*) $")
-_PART = re.compile(r"\b(fold|class|seed|task|top)[\s:=#_]*(\d+)")
+_PART = re.compile(r"\b(fold|class|seed|task|top|run)[\s:=#_]*(\d+)")
+TOTAL = re.compile(r"(?<![\w./])\d+ ?/ ?(\d+)(?![\w./])")
 _SPLIT = re.compile(rf"(?<![\w./-])(?:{SPLITS})(?![\w/-]|\.\w)")
 SPLIT_IN_NAME = re.compile(rf"(?<![a-z])(?:{SPLITS})(?![a-z])")
 _SPLIT_AFTER = re.compile(
@@ -167,6 +169,9 @@ class LineKinds:
         """The latest remark about the best value, which must be one of the series."""
         self._closing: Match | None = None
         """A summary with an earlier value, as of a best model that the script has loaded again."""
+        self._turns: deque[tuple[list[str], Match]] = deque(maxlen=4)
+        """The latest loops that took over from another: their totals, as in `9/391`, and a line."""
+        self._has_plain_line = False
         self.has_trained = False
         """Whether the script has said that its training is over, and gave no new value since."""
 
@@ -175,7 +180,13 @@ class LineKinds:
         context = Context.of(match, self._metric.name)
         if context.split and not match.batch and not context.labels & PREAMBLE:
             self._splits.setdefault(context.split, match)
-        if self._metric.pattern:
+        totals = [] if match.batch else TOTAL.findall(match.line)
+        if totals and not (self._turns and self._turns[-1][0] == totals):
+            self._turns.append((totals, match))
+        if pattern := self._metric.pattern:
+            if "best" in context.labels and self._has_plain_line and "best" not in pattern.lower():
+                return []
+            self._has_plain_line |= "best" not in context.labels
             self.values.append(match.value)
             return [match]
         if "best" in context.labels and not math.isfinite(match.value):
@@ -204,6 +215,10 @@ class LineKinds:
         """An example of each kind of line that may be meant, once it is clear there are several."""
         if len(self._splits) > 1:
             return list(self._splits.values())
+        totals = [each for each, _ in self._turns]
+        if totals[:2] == totals[2:] != [] and len(totals[0]) == len(totals[1]):
+            # Two loops of different lengths take turns, as training and testing do.
+            return [match for _, match in self._turns][:2]
         if not (last := self._last):
             return []
         kinds = [kind for kind in self._kinds if kind.n_values]
@@ -256,7 +271,7 @@ class LineKinds:
                 elif is_best:
                     self._best = match
                     return []
-                elif is_repeat and context.split in ("", last.context.split):
+                elif is_repeat and context.split in ("", last.context.split or "val"):
                     says_so = "final" in context.words or not (context.labels or context.counters)
                     if self.has_trained or (says_so and kind.n_lines == 1):
                         self._closing = match

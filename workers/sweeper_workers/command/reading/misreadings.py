@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from sweeper_workers.command.reading.line_kinds import QUALIFIER, Context
+from sweeper_workers.command.reading.line_kinds import QUALIFIER, TOTAL, Context
 from sweeper_workers.command.reading.scanning import (
     BAR_START,
+    COUNTER,
     NAME_START,
     NUMBER,
     SPLITS,
@@ -26,6 +27,7 @@ _MAX_KINDS = 6
 _START = r"(?<![\w/])"
 """Keeps a pattern for `loss` from reading `val_loss` or `train/loss`."""
 _ANY_NUMBER = re.compile(rf"(?<![\w.]){NUMBER}")
+_ENDING = re.compile(rf"(?<=[=:] ){NUMBER}(?=\s*%?\s*$)")
 _GROUPS = (r"(\S+)", r"(-?[\d.]+(?:e[-+]?\d+)?|nan|inf)", r"(-?[\d.,]+(?:[eE][-+]?\d+)?|nan|inf)")
 
 # These match what follows a number.
@@ -90,6 +92,10 @@ class Misreadings:
         said = f"it printed `{excerpt(line, name.start())}`"
         if number := self._number_beside_name(line):
             if number.start() > name.start():
+                # The first number may be a constant, as in `on the 10000 test images: 54`.
+                last = _ENDING.search(line, number.end())
+                if last and not COUNTER.search(line, number.end()):
+                    number = last
                 start, end = _escape(self._name) + _shape(line[name.end() : number.start()]), ""
             else:
                 start, end = "", _shape(line[number.end() : name.start()]) + _escape(self._name)
@@ -152,7 +158,9 @@ class Misreadings:
             under = f" (under `{match.heading}`)" if match.heading else ""
             text.append(f"  {excerpt(match.line, match.name_at)}{under}")
             if metric := self._reading_only(match, rivals):
-                text += [f"    to read {match.value:g}, write", f"      {setting(metric)}"]
+                is_part = match.batch and match.batch[0] < match.batch[1] - 1
+                what = f"{match.value:g}{', the mean of only some batches' * bool(is_part)}"
+                text += [f"    to read {what}, write", f"      {setting(metric)}"]
         fix = "  For any other value, such as a mean, have the script print it under its own name."
         return "\n".join([*text, fix])
 
@@ -164,7 +172,11 @@ class Misreadings:
         for name, other in held_out.items():
             line = setting(self._metric.model_copy(update={"name": name}))
             text.append(f"  {excerpt(other.line, other.name_at)}")
-            text += [f"    to tune {other.value:g}, write", f"      {line}"]
+            is_test = "test" in f"{name.lower()} {Context.of(other, name).split}"
+            text += [
+                f"    to tune {'the test score ' * is_test}{other.value:g}, write",
+                f"      {line}",
+            ]
         text.append(f"  {excerpt(match.line, match.name_at)}")
         if metric := self._reading_only(match, list(held_out.values())):
             text += [f"    to tune {match.value:g} all the same, write", f"      {setting(metric)}"]
@@ -188,8 +200,10 @@ class Misreadings:
         value = value if line[match.number[1] - 1] == ")" else match.value
         candidates = list(self._candidates(match, others))
         metric = self._with_pattern(candidates, line, value, [other.line for other in others])
-        if not metric and match.heading:
-            above = [(rf"^{_shape(match.heading)}\n.*?{a.lstrip('^')}", b) for a, b in candidates]
+        if not metric and any(each.heading for each in (match, *others)):
+            # A path in a heading may change from one trial to the next.
+            heading = r"\S+".join(map(_shape, re.split(r"\S*/\S*", match.heading)))
+            above = [(rf"^{heading}\n.*?{a.lstrip('^')}", b) for a, b in candidates]
             texts = [f"{other.heading}\n{other.line}" for other in others]
             metric = self._with_pattern(above, f"{match.heading}\n{line}", value, texts)
         # A pattern reads a running mean in every line, and only the last is whole.
@@ -215,6 +229,10 @@ class Misreadings:
             if foreign := {word for word in foreign if word not in line}:
                 yield rf"^(?!.*\b(?:{'|'.join(map(_escape, sorted(foreign)))})\b).*?{name}", ""
             yield name, ""
+            for total in sorted(TOTAL.findall(line[match.number[1] :]), key=float, reverse=True):
+                yield name, rf".*/ ?{total}\b"
+            for total in TOTAL.findall(before)[::-1]:
+                yield rf"/ ?{total}\b.*?{name}", ""
         yield "^" + _shape(line[: match.number[0]]), ""
 
     def _telling_words(self, match: Match, text: str) -> list[str]:

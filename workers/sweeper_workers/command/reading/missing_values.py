@@ -48,6 +48,9 @@ def misspelt_in(output: str, name: str) -> str | None:
     A trial that gave up before its evaluation has printed only training values, so those are left
     out.
     """
+    row = name.rpartition("/")[2]  # Stable-Baselines3 prints `rollout/` in a row of its own.
+    if row != name and re.search(rf"\| +{re.escape(row)} +\|", output):
+        return row
     words = r"[\W_]".join(map(re.escape, re.split(r"[\W_]", name)))
     spellings = re.findall(rf"(?i){NAME_START}{words}(?![\w/])", output)
     for other in closest_names(name, [*spellings, *_names_with_numbers(output)]):

@@ -33,7 +33,7 @@ COUNTER = re.compile(
     rf"{NAME_START}(epoch|step|iter(?:ation)?|update)(?:\(\w+\))?[\s:=\['\"]+(\d+)", re.I
 )
 SPLITS = (
-    r"train(?:ing)?|val(?:id(?:at(?:e|ion|ing))?)?|eval(?:uat(?:e|ion|ing))?|dev"
+    r"train(?:ing)?|val(?:i|id(?:at(?:e|ion|ing))?)?|eval(?:uat(?:e|ion|ing))?|dev"
     r"|test(?:ing)?|h[eo]ld-?out"
 )
 _HEADING = re.compile(
@@ -62,6 +62,27 @@ class Match:
     position: Mapping[str, float] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class _Column:
+    """A column of a table, as its header shows it."""
+
+    index: int
+    ends: tuple[int, ...]
+    """Where in the line each of the header's cells ends."""
+
+    @classmethod
+    def of(cls, header: str, index: int) -> _Column:
+        return cls(index, tuple(cell.end() for cell in _cells(header)))
+
+    def cell_in(self, row: str) -> re.Match[str] | None:
+        """A row with blank cells counts if each of its others ends under one of the header's."""
+        cells = _cells(row)
+        if len(cells) == len(self.ends):
+            return cells[self.index]
+        by_end = {cell.end(): cell for cell in cells}
+        return by_end.get(self.ends[self.index]) if by_end.keys() < {*self.ends} else None
+
+
 class Scanner:
     """Finds the metric's values in a line. It remembers headings for the lines below them."""
 
@@ -74,10 +95,10 @@ class Scanner:
             metric.pattern or rf"{name}(?:(?P<sign>{ASSIGNED})|{_SPACED})(?P<number>{_QUANTITY})"
         )
         self._running: set[str] = set()
-        self._header: list[str] = []
+        self._column: _Column | None = None
         self._first_label: str | None = None
         self._since_table = 0
-        self._step_header: list[str] = []
+        self._step_column: _Column | None = None
         self.heading = heading
 
     def scan(self, line: str) -> list[Match]:
@@ -95,27 +116,28 @@ class Scanner:
         """The step may stand in another table than the metric, as Ultralytics has it."""
         self.step_in_row = math.nan
         step, name = (self._metric.step or "").lower(), self._metric.name.lower()
-        if not step or not (self._step_header or step in line.lower()):
+        if not step or not (self._step_column or step in line.lower()):
             return
         cells = [cell[0].strip("():").lower() for cell in _cells(line)]
         if len(cells) > 1 and {step, name} & {*cells} and not any(map(_is_number, cells)):
-            self._step_header = cells if step in cells else []
-        elif cells and len(cells) == len(self._step_header):
-            cell = re.fullmatch(r"(\d+)(?:[/.]\d+)?", cells[self._step_header.index(step)])
-            self.step_in_row = float(cell[1]) if cell else math.nan
+            self._step_column = _Column.of(line, cells.index(step)) if step in cells else None
+        elif self._step_column and (cell := self._step_column.cell_in(line)):
+            whole = re.fullmatch(r"(\d+)(?:[/.]\d+)?", cell[0].strip("():"))
+            self.step_in_row = float(whole[1]) if whole else math.nan
 
     def _find(self, line: str) -> list[Match]:
         if self._metric.pattern:
             return list(self._by_pattern(line))
         if self._metric.name not in line:
-            return self._in_row(line) if self._header and line.strip() else []
+            return self._in_row(line, self._column) if self._column and line.strip() else []
         found = self._value.finditer(line)
         # In `val_loss: 50%|██`, the name is a bar's description.
         if matches := [self._refine(m) for m in found if not line.startswith("%|", m.end())]:
             return matches
         cells = [cell[0].strip("():") for cell in _cells(line)]
         if self._metric.name in cells and len(cells) > 1 and not any(map(_is_number, cells)):
-            self._header, self._first_label, self._since_table = cells, None, 0
+            self._column = _Column.of(line, cells.index(self._metric.name))
+            self._first_label, self._since_table = None, 0
         return []
 
     def _by_pattern(self, line: str) -> Iterator[Match]:
@@ -147,24 +169,22 @@ class Scanner:
                 return replace(match, value=parse_number(mean[1]), number=number, batch=batches[-1])
         return match
 
-    def _in_row(self, line: str) -> list[Match]:
-        cells, column = _cells(line), self._header.index(self._metric.name)
+    def _in_row(self, line: str, column: _Column) -> list[Match]:
         if not any(character.isalnum() for character in line):
             return []  # This is a rule between rows.
         self._since_table += 1
-        if len(cells) != len(self._header) or not _is_number(cells[column][0]):
+        if not (cell := column.cell_in(line)) or not _is_number(cell[0]):
             if self._first_label is None:
-                self._header = []  # The name stood in a sentence.
+                self._column = None  # The name stood in a sentence.
             return []
-        label = "0" if _is_number(cells[0][0]) else re.sub(r"\d+", "0", cells[0][0])
+        label = _cells(line)[0][0]
+        label = "0" if _is_number(label) else re.sub(r"\d+", "0", label)
         first = self._first_label = self._first_label or label
         if label != first and (first == "all" or self._since_table > 1):
             return []  # This is a row for one class, or belongs to another table.
         self._since_table = 0
-        at = cells[column].span()
-        return [
-            Match(parse_number(cells[column][0]), line, at[0], at, row=label * (label != first))
-        ]
+        at = cell.span()
+        return [Match(parse_number(cell[0]), line, at[0], at, row=label * (label != first))]
 
 
 def loop_of(match: Match) -> str:
