@@ -90,7 +90,8 @@ class TrialSnapshot:
             entries = ", ".join(f"{name}: ..." for name in drawn)
             return f"`defaults` has no value for {', '.join(drawn)}; add {{{entries}}} to it"
         if self.values and (unused := sorted(self.fixed.keys() - self.drawn.keys())):
-            return f"the objective never drew {', '.join(unused)} of `defaults`; check the spelling"
+            fix = "check the spelling, or remove what these defaults do not use"
+            return f"the objective never drew {', '.join(unused)} of `defaults`; {fix}"
         return None
 
     @property

@@ -11,7 +11,7 @@ from typing import Any
 from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.answer import Answer
 from sweeper.config.readers import show_size
-from sweeper.formatting import counted, one_line, show_value
+from sweeper.formatting import counted, one_line, show_params, show_value
 from sweeper.study.record import Outcome
 
 _HEADROOM = 1.1
@@ -31,9 +31,24 @@ def advice_of(study: StudySnapshot, answer: Answer) -> Iterator[str]:
                 "The code was edited between trials, so their values may not compare. A"
                 " confirmation runs the finalists on one version."
             )
+        yield from _advice_on_narrowing(answer.best.trial, study)
         yield from _advice_on_noise(results, study.settings)
     yield from advice_on_memory(study.trials, study.settings)
     yield from advice_on_gpu_sharing(study.trials, study.settings)
+
+
+def _advice_on_narrowing(best: TrialSnapshot, study: StudySnapshot) -> Iterator[str]:
+    ranges: Mapping[str, Any] = study.present_ranges
+    outside = {
+        name: best.params[name]
+        for name, value in best.drawn.items()
+        if name in ranges and not ranges[name].low <= value <= ranges[name].high
+    }
+    if outside:
+        yield (
+            f"The answer is from before the space was narrowed, and has {show_params(outside)}."
+            " If that is now ruled out, start a new study, with this one as its `warm_start`."
+        )
 
 
 def _advice_on_noise(

@@ -102,10 +102,12 @@ def effects_of(
     max_step: int | None = None,
     best: int | None = None,
     mean: float | None = None,
+    failed: Sequence[Mapping[str, Any]] = (),
 ) -> Effects:
     """The trials' parameters lie within `space`.
 
     `best` is the number of the study's answer, and `mean` its value on fresh seeds, if it has one.
+    `failed` has the parameters of the trials that ended in a fault, which have no result.
     """
     unknown = {name: Effect.unknown(each) for name, each in space.items() if count_values(each) > 1}
     if len(trials) < FEWEST_TRIALS or not unknown:
@@ -119,7 +121,9 @@ def effects_of(
     results = dict(zip(numbers, (sign * losses[0]).tolist(), strict=True))
     if len(used) < FEWEST_TRIALS or len(set(losses[0])) < 2:
         return Effects(unknown, results=results)
-    key = repr((space, best, mean, sign, numbers, [each.params for each in used], losses.tolist()))
+    key = repr(
+        (space, best, mean, failed, sign, numbers, [each.params for each in used], losses.tolist())
+    )
     if known := _latest.get(key):
         return known
     points = Points([Point.of(each.params, space) for each in used])
@@ -130,7 +134,7 @@ def effects_of(
         if best in numbers:
             order.sort(key=lambda row: numbers[row] != best)
         slices = _Slices(posterior, points, [(used[row], points.tried[row]) for row in order], sign)
-        found = {name: slices.effect(column) for column, name in enumerate(points.names)}
+        found = {name: slices.effect(column, failed) for column, name in enumerate(points.names)}
         gain = None
         if best in numbers and posterior.any_has_effect >= SURE:
             complete = losses[0, [each.state is TrialState.COMPLETE for each in used]]
@@ -154,7 +158,7 @@ class _Slices:
         self._posterior, self._points, self._ranked, self._sign = posterior, points, ranked, sign
         self._shares = posterior.shares()
 
-    def effect(self, column: int) -> Effect | None:
+    def effect(self, column: int, failed: Sequence[Mapping[str, Any]]) -> Effect | None:
         """None for a parameter that has had only one value."""
         name, distribution = self._points.names[column], self._points.distributions[column]
         having = [(trial, row) for trial, row in self._ranked if name in trial.params]
@@ -176,8 +180,11 @@ class _Slices:
         is_good[likeliest := behind.mean(axis=1).argmin()] = True
         own = having[0][0].params[name]
         if count_choices(distribution):
-            # A choice that no trial had cannot be ruled out.
-            is_good |= ~np.isin(positions, rows[:, column]) | (positions == rows[0, column])
+            # A choice without a result cannot be ruled out, unless it has failed again and again.
+            failures = [params[name] for params in failed if name in params]
+            may_work = [failures.count(value) < 2 for value in values]
+            is_good = np.where(np.isin(positions, rows[:, column]), is_good, may_work)
+            is_good |= positions == rows[0, column]
             good = tuple(value for value, kept in zip(values, is_good, strict=True) if kept)
             return Effect(distribution, good, importance, True, curve=curve)
         # Far from the better trials the curve is so unsure that any value might be good. Where poor

@@ -51,6 +51,7 @@ class Explanation:
             max_step=study.max_step,
             best=best.trial.number if best else None,
             mean=best.value if best and best.seeds and not objective else None,
+            failed=[trial.params for trial in study.trials if trial.outcome.is_fault],
         )
         self.results = effects.results
         """By number, the result or predicted result of each trial that counts."""
@@ -178,6 +179,8 @@ def percent(share: float) -> str:
 
 
 def good_of(effect: Effect) -> str:
+    if effect.good == Effect.unknown(effect.distribution).good:
+        return "all, so far"
     if count_choices(effect.distribution):
         return ", ".join(map(show_value, effect.good))
     return " to ".join(dict.fromkeys(show_value(end, 6) for end in effect.good))

@@ -129,8 +129,8 @@ def _first_distinct(
     study: StudySnapshot, ranked: Iterable[TrialSnapshot], top: int
 ) -> tuple[tuple[int, ...], int | None]:
     defaults = study.defaults
-    if defaults and (defaults.outcome.is_fault or defaults.outcome is Outcome.CANCELLED):
-        defaults = None  # They never ran, and a run that cannot start is not a worse result.
+    if defaults and never_ran(defaults):
+        defaults = None
     distinct = {spelled(without_seeds(defaults, study)): defaults.number} if defaults else {}
     for trial in ranked:
         distinct.setdefault(spelled(without_seeds(trial, study)), trial.number)
@@ -138,6 +138,11 @@ def _first_distinct(
     if defaults and len(numbers) > 1:
         return numbers[1 : top + 1], defaults.number
     return numbers[:top], None
+
+
+def never_ran(defaults: TrialSnapshot) -> bool:
+    """Such defaults are no baseline, since a run that cannot start is not a worse result."""
+    return defaults.outcome.is_fault or defaults.outcome is Outcome.CANCELLED
 
 
 def without_seeds(trial: TrialSnapshot, study: StudySnapshot) -> dict[str, Any]:

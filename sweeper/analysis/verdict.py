@@ -12,6 +12,7 @@ from sweeper.access.snapshot import StudySnapshot, TrialSnapshot
 from sweeper.analysis.compared_values import Compared, estimate_json
 from sweeper.analysis.finalists import (
     choose_candidates,
+    never_ran,
     runs_of,
     state_of,
     stored_plan,
@@ -135,6 +136,11 @@ class Confirmed:
         if self.holds:
             verdict = self.compared.sentence() if self.compared else self._verdict()
             told = [verdict, *self._next_step()]
+            if (defaults := self.study.defaults) and never_ran(defaults) and not self.compared:
+                told.append(
+                    f"Your defaults are not compared, as trial {defaults.number} ended as"
+                    f" {defaults.outcome}."
+                )
         for candidate in self.result.candidates:
             told += self._caveats_of(candidate)
         if any(each.estimate and each.estimate.interval for each in self.result.candidates):

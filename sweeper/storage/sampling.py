@@ -281,7 +281,8 @@ def _kept_choice(name: str, value: Any, distribution: BaseDistribution) -> Any:
         return distribution.to_external_repr(distribution.to_internal_repr(value))
     except ValueError:
         raise ValueError(
-            f"{name}: this trial has already drawn {value!r}, which is no longer among the choices"
+            f"{name}: this trial has {value!r}, which is not among the choices that the objective"
+            " suggests; those must include the choices in `space`"
         ) from None
 
 

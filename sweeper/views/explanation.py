@@ -55,7 +55,7 @@ def _row(name: str, effect: Effect) -> tuple[str, str, str]:
     share, importance = effect.importance, "cannot tell"
     if share:
         importance = f"{percent(share.middle)} ({percent(share.low)} to {percent(share.high)})"
-    return one_line(name, 100), importance, good_of(effect) if effect.matters else "all, so far"
+    return one_line(name, 100), importance, good_of(effect)
 
 
 def _basis(study: StudySnapshot, explanation: Explanation) -> str:

@@ -100,6 +100,11 @@ def test_luckier_trials_do_not_displace_a_confirmed_winner_without_beating_it(sw
         assert Counter(run.params["x"] for run in sweeps.runs) == {3: 3, 1: 3, LUCKY: 3}
 
 
+def test_a_verdict_says_that_defaults_which_failed_are_not_compared(sweeps, capsys):
+    sweeps.run(lambda t: objective(t) / (t.params["x"] != 3), **search(1, 2, confirm=True))
+    assert "Your defaults are not compared, as trial 0 ended as error." in capsys.readouterr().out
+
+
 def test_defaults_that_win_are_the_answer_and_are_called_so(sweeps, capsys):
     study = sweeps.sweeper(objective, **search(LUCKY, 6, confirm=True)).run()
     best = the_answer(sweeps, study)

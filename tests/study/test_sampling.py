@@ -352,5 +352,5 @@ def test_an_unfinished_trial_never_runs_under_the_name_of_a_removed_choice(proje
         trial = run.begin({"opt": ["a"]})
         choices = optuna.distributions.CategoricalDistribution
         assert run.sampling.suggest(trial, "opt", choices(["b", "a"])) == "a"
-        with pytest.raises(ValueError, match="'a', which is no longer among the choices"):
+        with pytest.raises(ValueError, match="'a', which is not among the choices"):
             run.sampling.suggest(trial, "opt", choices(["b"]))

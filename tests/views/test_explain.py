@@ -131,6 +131,24 @@ def test_no_more_can_be_gained_than_an_accuracy_lacks(sweeps):
     assert sweeper.explain(sweeps.folder)["more_budget"]["interval"][1] == 0
 
 
+def test_a_choice_that_only_ever_failed_is_not_good(sweeps):
+    def objective(trial):
+        return {"relu": 1, "gelu": 2}[trial.params["act"]] + 0.01 * trial.params["dropout"]
+
+    sweeps.run(objective, space=SPACE, n_trials=24, seed=0, max_failures=0, **AT_RANDOM)
+    assert sweeper.explain(sweeps.folder)["parameters"]["act"]["good"] == ["relu"]
+
+
+def test_an_answer_outside_a_narrowed_space_is_pointed_out(sweeps, capsys):
+    for n_trials, low in (1, 0.0), (2, 0.5):
+        space = {"x": UNIT | {"low": low}}
+        enqueue = [{"x": low}]
+        sweeps.run(lambda trial: trial.params["x"], space=space, n_trials=n_trials, enqueue=enqueue)
+    capsys.readouterr()
+    print_summary(sweeps.study)
+    assert "the space was narrowed, and has x=0." in " ".join(capsys.readouterr().out.split())
+
+
 def test_pure_noise_explains_nothing(sweeps):
     noise = random.Random(0)
     sweeps.run(

@@ -52,7 +52,7 @@ def misspelt_in(output: str, name: str) -> str | None:
     if row != name and re.search(rf"\| +{re.escape(row)} +\|", output):
         return row
     words = r"[\W_]".join(map(re.escape, re.split(r"[\W_]", name)))
-    spellings = re.findall(rf"(?i){NAME_START}{words}(?![\w/])", output)
+    spellings = map(str.strip, re.findall(rf"(?i){NAME_START}{words}(?![\w/])", output))
     for other in closest_names(name, [*spellings, *_names_with_numbers(output)]):
         scanner = Scanner(Metric(name=other))
         matches = (match for line in output.splitlines() for match in scanner.scan(line))
