@@ -355,9 +355,17 @@ class Confirming:
             return "all its earlier runs failed"
         runs = runs_of(earlier.trials)
         sources = {run.source.version(), *(each.record.source for each in runs.values())} - {None}
-        # An edit leaves a finished verdict alone, unless that asked for the seed to be used.
+        # An edit may be only of a comment, so it leaves a finished verdict alone, unless that
+        # asked for the seed to be used, or the search has gone on with the edited code.
         result = state_of(plan, runs).result()
-        is_edited = len(sources) > 1 and (not result or result.may_ignore_seed)
+        searched = {trial.record.source for trial in self._search().trials if trial.values}
+        is_due = not result or result.may_ignore_seed or run.source.version() in searched
+        is_edited = len(sources) > 1 and is_due
+        if len(sources) > 1 and not is_due:
+            folder = shown(earlier.folder.path)
+            run.bus.warn(
+                f"the verdict is for the code before your edit; for a new one, remove {folder}"
+            )
         changes = program_changes(manifest, run.opened.settings, run.program.origin, run.opened.cwd)
         return "the objective has changed since some of its runs" if is_edited or changes else None
 

@@ -563,6 +563,15 @@ def test_a_pattern_passes_over_a_remark_on_the_best_value_unless_it_asks_for_tha
     assert read(output, name="Acc", pattern=r"Best val Acc: (\S+)")[0].values == [0.9]
 
 
+def test_values_under_headings_for_several_cutoffs_are_a_doubt_that_offers_each():
+    block = "Hits@{0}\nRun: 01, Epoch: 0{1}, Valid: {0}.{1}0%\n".format
+    output = "".join(block(cutoff, epoch) for epoch in (1, 2, 3) for cutoff in (10, 50))
+    assert follow_advice(doubt_for(output, "Valid"), output) == [
+        [10.1, 10.2, 10.3],
+        [50.1, 50.2, 50.3],
+    ]
+
+
 def test_several_runs_in_one_process_are_a_doubt():
     line = "Run: 0{0}, Epoch: 0{1}, Valid: 8{0}.{1}0%\n".format
     output = "".join(line(run, epoch) for run in (1, 2) for epoch in (1, 2, 3))

@@ -186,8 +186,11 @@ def test_a_late_value_counts_once_the_script_prints_it_as_its_own(tmp_path):
 EPISODES = [*accumulate([46, 12, 12, 16, 15, 33, 11, 20, 58, 14, 25, 19, 41, 13])]
 
 
-def test_a_budget_refuses_to_count_values_that_come_at_uneven_steps(tmp_path):
-    output = "".join(f"global_step={step}, episodic_return=[12.]\n" for step in EPISODES)
+@pytest.mark.parametrize(
+    "counts", [EPISODES, [*accumulate(range(100, 200))]], ids=["noise", "drift"]
+)
+def test_a_budget_refuses_to_count_values_that_come_at_uneven_steps(tmp_path, counts):
+    output = "".join(f"global_step={step}, episodic_return=[12.]\n" for step in counts)
     with pytest.raises(Doubted, match="episodic_return, step: global_step"):
         Trial(tmp_path, "episodic_return", may_pause=True).finish(output)
 
@@ -200,8 +203,9 @@ def test_a_budget_refuses_to_count_values_that_come_at_uneven_steps(tmp_path):
         ([1, *range(500, 9000, 500), 8730], {}),
         ([step for step in range(1000, 20_000, 1000) for _ in range(4)], {}),
         ([40, 12, *EPISODES], {}),
+        ([*range(1, 20), *range(100, 3000, 100)], {}),
     ],
-    ids=["its step", "no budget", "odd ends", "several environments", "no counter"],
+    ids=["its step", "no budget", "odd ends", "several environments", "no counter", "two paces"],
 )
 def test_values_at_even_or_known_steps_are_no_doubt(tmp_path, counts, options):
     output = "".join(f"global_step={step}, episodic_return=[12.]\n" for step in counts)

@@ -105,6 +105,20 @@ def test_a_verdict_says_that_defaults_which_failed_are_not_compared(sweeps, caps
     assert "Your defaults are not compared, as trial 0 ended as error." in capsys.readouterr().out
 
 
+def test_a_verdict_outlasts_an_edit_only_until_the_search_goes_on(sweeps):
+    def edited(trial):
+        return objective(trial) + 2
+
+    confirm = {"top": 1, "seeds": 2}
+    sweeps.run(objective, **search(1, confirm=confirm))
+    sweeps.edit("new")
+    study = sweeps.sweeper(edited, **search(1, confirm=confirm)).run()
+    assert study.best_value == pytest.approx(1, abs=0.1)
+    assert any("for the code before your edit" in notice for notice in sweeps.notices)
+    study = sweeps.sweeper(edited, **search(1, 9, confirm=confirm)).run()
+    assert study.best_value == pytest.approx(3, abs=0.1)
+
+
 def test_defaults_that_win_are_the_answer_and_are_called_so(sweeps, capsys):
     study = sweeps.sweeper(objective, **search(LUCKY, 6, confirm=True)).run()
     best = the_answer(sweeps, study)

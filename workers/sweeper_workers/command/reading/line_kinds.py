@@ -92,6 +92,7 @@ class Context:
         qualifier = {w for w in QUALIFIER.findall(before[-60:]) if not COUNTER.match(w)} - ignored
         part = _PART.search(before)
         labels = (words - names - ignored) | qualifier | {part[1] if part else "", match.row}
+        labels |= {match.heading.lower()} if "@" in match.heading else set()  # Such as `Hits@50`.
         return cls(
             split=_split(name, before, after, "" if counters else match.heading.lower()),
             words=words,

@@ -287,7 +287,7 @@ def config_line(metrics: Sequence[Metric], goal: str | None = None) -> str:
 
 def _shape(text: str) -> str:
     """A pattern for this text with any numbers in it, and any amount of space."""
-    parts = re.split(r"((?<=\w)\s+(?=[-+.\w]|$)|\s+|(?<![\w.])[-+]?\d[\d.]*(?:e[-+]?\d+)?)", text)
+    parts = re.split(r"((?<=\w)\s+(?=[-+.\w]|$)|\s+|(?<![\w.@])[-+]?\d[\d.]*(?:e[-+]?\d+)?)", text)
     pattern = ""
     for index, part in enumerate(parts):
         if index % 2 == 0:

@@ -37,7 +37,8 @@ SPLITS = (
     r"|test(?:ing)?|h[eo]ld-?out"
 )
 _HEADING = re.compile(
-    rf"\W*(?:(?:running|starting|final) )?(?:{SPLITS})\b\D{{0,40}}(?:(?:epoch|loader) \d+\W*)?",
+    rf"\W*(?:(?:running|starting|final) )?(?:{SPLITS})\b\D{{0,40}}(?:(?:epoch|loader) \d+\W*)?"
+    r"|[a-z]+@\d+:?",
     re.I,
 )
 

@@ -17,9 +17,9 @@ from sweeper_workers.protocol.job import Metric
 _OF_WORK = re.compile(r"(?i)(step|iter(ation)?|update|frame|sample|token)s?$")
 _OF_A_LOOP = re.compile(r"(?i)(episode|epoch)s?$")
 _STRIDES = 12
-"""The first so many intervals decide."""
+"""So many of the latest intervals are compared with as many of the first."""
 _UNEVEN = 0.25
-"""An interval is uneven if it differs from the median by this share."""
+"""An interval is uneven if it differs from the median of the first ones by this share."""
 
 
 class UnevenSteps:
@@ -28,7 +28,7 @@ class UnevenSteps:
     def __init__(self, metric: Metric) -> None:
         self._metric = metric
         self._counts: dict[str, list[float]] | None = None
-        """The different values of each number that has stood in every line, and never fell."""
+        """The first and latest values of each number that is in every line, and never fell."""
 
     def doubt(self, reading: Reading, setting: Setting) -> str | None:
         if self._metric.step or not reading.is_counted:
@@ -39,17 +39,18 @@ class UnevenSteps:
         for name, counts in list(self._counts.items()):
             if name not in now or (counts and now[name] < counts[-1]):
                 del self._counts[name]
-            elif len(counts) <= _STRIDES and now[name] not in counts[-1:]:
+            elif now[name] not in counts[-1:]:
                 counts.append(now[name])
+                del counts[_STRIDES + 1 : -_STRIDES - 1]
                 if len(counts) > _STRIDES and _OF_WORK.search(name) and _is_uneven(counts):
                     return self._explain(name, counts, setting)
         return None
 
     def _explain(self, name: str, counts: list[float], setting: Setting) -> str:
-        shown = ", ".join(f"{count:.10g}" for count in counts[:5])
+        shown = ", ".join(f"{count:.10g}" for count in counts[-5:])
         text = [
             f"`budget` counts the values of `{self._metric.name}` as steps, but they come at uneven"
-            f" intervals of `{name}` ({shown}, ...):"
+            f" intervals of `{name}` (..., {shown}):"
         ]
         for step in (name, *filter(_OF_A_LOOP.search, self._counts or ())):
             line = setting(self._metric.model_copy(update={"step": step}))
@@ -59,7 +60,8 @@ class UnevenSteps:
 
 
 def _is_uneven(counts: list[float]) -> bool:
-    """A few odd intervals are usual, as after a first evaluation or at the end of an epoch."""
+    """A few odd intervals are usual, as at the end of an epoch, and so is a change of pace."""
     strides = [after - before for before, after in pairwise(counts)]
-    usual = statistics.median(strides)
-    return sum(abs(stride - usual) > _UNEVEN * usual for stride in strides) > len(strides) / 3
+    usual, latest = statistics.median(strides[:_STRIDES]), strides[-_STRIDES:]
+    odd = {stride for stride in latest if abs(stride - usual) > _UNEVEN * usual}
+    return len(odd) >= _STRIDES / 3
