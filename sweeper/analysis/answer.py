@@ -152,8 +152,8 @@ class Answer:
         def place(each: Result) -> tuple[object, ...]:
             """A trial that a verdict has passed over does not regain its place by its lucky run."""
             number = each.trial.number
-            group = 0 if each.seeds else 2 if number in self._passed_over else 1
-            return number != best.trial.number, group, self._leaders.losses(each.trial)
+            is_lucky = not each.seeds and number in self._passed_over
+            return number != best.trial.number, is_lucky, self._leaders.losses(each.trial)
 
         return sorted(results.values(), key=place)
 

@@ -242,7 +242,7 @@ class Confirming:
             return []
         plan = self._plan(study, earlier, asked)
         if why_anew := earlier and self._why_of_no_use(earlier, plan):
-            earlier, plan = None, self._plan(study, None, asked)
+            earlier, plan = None, self._plan(study, earlier, asked, is_anew=True)
         runs = runs_of(trials := earlier.trials if earlier else ())
         missing = state_of(plan, runs).missing()
         settings = run.opened.settings.but(
@@ -307,8 +307,14 @@ class Confirming:
         return choose_candidates(study, top, last.of_the_search if last else ())
 
     def _plan(
-        self, study: StudySnapshot, earlier: StudySnapshot | None, asked: Confirm
+        self,
+        study: StudySnapshot,
+        earlier: StudySnapshot | None,
+        asked: Confirm,
+        *,
+        is_anew: bool = False,
     ) -> ConfirmationPlan:
+        """A plan that begins anew takes only its winner from the `earlier` one, and no seeds."""
         finalists, defaults = self._candidates(study, earlier, asked.top)
         if not finalists:
             raise ConfigError(
@@ -318,7 +324,9 @@ class Confirming:
         kept = winner_to_keep(study, earlier, finalists, defaults) if earlier else None
         finalists += () if kept is None else (kept,)
         candidates = {*finalists, defaults} - {None}
-        seeds, further = self._seeds(study, earlier, asked.seeds, len(candidates))
+        seeds, further = self._seeds(
+            study, None if is_anew else earlier, asked.seeds, len(candidates)
+        )
         compare = study.settings.get("compare")
         further = () if compare else further
         minimize = study.directions[0] == "minimize"

@@ -115,7 +115,7 @@ def test_a_verdict_outlasts_an_edit_only_until_the_search_goes_on(sweeps):
     study = sweeps.sweeper(edited, **search(1, confirm=confirm)).run()
     assert study.best_value == pytest.approx(1, abs=0.1)
     assert any("for the code before your edit" in notice for notice in sweeps.notices)
-    study = sweeps.sweeper(edited, **search(1, 9, confirm=confirm)).run()
+    study = sweeps.sweeper(edited, **search(1, LUCKY, confirm=confirm)).run()
     assert study.best_value == pytest.approx(3, abs=0.1)
 
 
@@ -203,3 +203,8 @@ def test_the_count_of_runs_ends_at_its_total(sweeps, capsys, monkeypatch):
     assert counts_of(objective, top=3, seeds=5) == (18, 18)
     runs = status_json(confirm.read_study(sweeps.folder / "confirmation"))
     assert runs["spent"] == runs["n_trials"] == 18
+
+
+def test_defaults_that_lost_are_ranked_by_their_mean(sweeps):
+    sweeps.run(objective, **search(1, 2, confirm={"top": 1, "seeds": 3}))
+    assert [each["number"] for each in top_json(best_trials([sweeps.study], 9))] == [1, 2, 0]

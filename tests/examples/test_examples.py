@@ -58,4 +58,4 @@ def test_distilgpt2_with_a_tiny_model_in_its_place(project, monkeypatch):
     transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
 
     (trial,) = sweep(project, "distilgpt2", 1, model_name="tiny", steps=4, evaluation_blocks=2)
-    assert trial["last_step"] == 4
+    assert trial["last_step"] == 4 * trial["params"]["batch_size"]

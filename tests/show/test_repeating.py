@@ -356,3 +356,13 @@ def test_torch_is_seeded_once_the_objective_imports_it(awkward):
     study = read_study(Path("study"))
     script = describe_repeat(study, study.trials[0])["script"]
     assert paste(awkward, script) == f"[{study.trials[0].record.seed}]"
+
+
+@pytest.mark.ci
+def test_an_edit_of_an_imported_objective_is_noticed(project):
+    project.write("model.py", "def objective(trial): return 1")
+    start = "import model, sweeper\nsweeper.Sweeper(model.objective, name='demo', n_trials=1).run()"
+    project.python(project.write("tune.py", start))
+    assert "edited" not in project.sweep("show", "sweeps/demo").stdout
+    project.write("model.py", "def objective(trial): return 2")
+    assert "has been edited since" in project.sweep("show", "sweeps/demo").stdout

@@ -23,6 +23,6 @@ class EditedCode(p.Policy):
         if self._known and self._version and self._known != self._version:
             yield Notice(
                 "the objective's source has changed since the latest trial, so results may not be"
-                " comparable; each trial records the version it ran, and --fresh starts anew"
+                " comparable; each trial records the version that it ran"
             )
         self._known = self._version

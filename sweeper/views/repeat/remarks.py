@@ -12,7 +12,7 @@ from typing import Any
 from sweeper.analysis.answer import Answer
 from sweeper.config.secrets import HIDDEN
 from sweeper.formatting import counted, show_values
-from sweeper.objective.source import Source
+from sweeper.objective.source import SCRIPT, Source, file_of
 from sweeper.storage.internals import system_attrs
 from sweeper.study.layout import shown
 from sweeper.study.record import Outcome
@@ -20,6 +20,7 @@ from sweeper.study.restore_secrets import has_secret, texts_in
 from sweeper.views.repeat.shell import quote
 from sweeper.views.repeat.subject import Subject
 from sweeper_workers.command.site.sweeper_watch import digest_of
+from sweeper_workers.protocol.job import Reference
 
 _DESCRIBED_OBJECT = re.compile(r"<[\w.<>]+( [0-9a-f]{8})?>")
 
@@ -127,11 +128,25 @@ def own_modules(subject: Subject) -> dict[str, str]:
     return {}
 
 
+def _imported_objective(subject: Subject) -> Reference | None:
+    """For a function that the script which made the sweep has imported from another file."""
+    origin = subject.run.origin
+    module, _, name = (origin.objective or "").partition(":")
+    if not (origin.script and module) or module in SCRIPT or "<" in name:
+        return None
+    reference = Reference(module=module, attribute=name)
+    file = file_of(reference, (subject.cwd / origin.script).parent)
+    return reference.model_copy(update={"file": str(file)}) if file else None
+
+
 def _was_edited(subject: Subject) -> bool:
     script, digest = subject.run.origin.script, subject.run.script_digest
-    if objective := subject.command or subject.reference:
+    named = subject.command or subject.reference
+    if objective := named or _imported_objective(subject):
         now = Source(objective, subject.cwd, own_modules(subject)).version()
-        return bool(subject.run_folder) and subject.trial.record.source not in (None, now)
+        is_edited = bool(subject.run_folder) and subject.trial.record.source not in (None, now)
+        if named or is_edited:
+            return is_edited
     files = own_modules(subject) | ({script: digest} if script and digest else {})
     try:
         return any(digest_of((subject.cwd / n).read_bytes()) != was for n, was in files.items())

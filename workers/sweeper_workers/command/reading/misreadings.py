@@ -102,6 +102,8 @@ class Misreadings:
         elif below and (numbers := list(_ANY_NUMBER.finditer(line := below[0]))):
             number = min(numbers, key=lambda each: abs(sum(each.span()) - sum(name.span())))
             said += f" and then `{excerpt(line, number.start())}`"
+            if line[: number.start()].rstrip().endswith((":", "=")):
+                return said  # The number has a name of its own.
             start = "^" + _shape(line[: number.start()])
             end = _shape(line[number.end() :].rstrip()) + r"\s*$"
         else:
