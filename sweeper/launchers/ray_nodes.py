@@ -221,7 +221,9 @@ class Node:
                     agent = Agent(
                         setup, shared, self._variables, cores=cores, on_gpus=on_gpus, path=path
                     )
-                    yield from map(encode, self._run(agent, link))
+                    # Ray calls the generator's `send`, which `yield from` would pass on to a `map`.
+                    for message in self._run(agent, link):
+                        yield encode(message)
             elif not has_served:
                 raise ConfigError(
                     f"cannot reach the coordinator at {setup.job.endpoint.address}: "
