@@ -155,7 +155,7 @@ def test_compared_values_are_searched_and_confirmed_on_the_cluster(project, clus
 
         def objective(trial):
             assert {NODE!r} in os.environ
-            return trial.params["x"] + (trial.params["kind"] == "old") + trial.seed % 7
+            return trial.params["x"] + 9 * (trial.params["kind"] == "old") + trial.seed / 1e10
     """
     space = {"kind": ["old", "new"], "x": {"low": 0.0, "high": 0.5}}
     trials = project.run(
@@ -166,8 +166,8 @@ def test_compared_values_are_searched_and_confirmed_on_the_cluster(project, clus
     confirmed = status["confirmed"]
     for candidate in confirmed["candidates"]:
         params = trials[candidate["number"]]["params"]
-        own = params["x"] + (params["kind"] == "old")
-        assert candidate["values"] == [own + seed % 7 for seed in confirmed["seeds"]]
+        own = params["x"] + 9 * (params["kind"] == "old")
+        assert candidate["values"] == [own + seed / 1e10 for seed in confirmed["seeds"]]
     assert len(confirmed["candidates"]) == 2
     verdicts = {each["value"]: each["verdict"] for each in status["compared"]["values"]}
     assert verdicts == {"old": None, "new": "better"}
