@@ -557,6 +557,11 @@ def test_a_pattern_that_reads_two_loops_is_a_doubt_but_batches_and_their_epoch_a
     assert not doubt_for("".join(map(batches, range(1, 4))))
 
 
+def test_the_bars_that_a_line_is_printed_after_do_not_split_its_series():
+    line = "100%|##| {0}/{0} [00:01<00:00, 9it/s]epoch {1}: loss=0.{1}\n".format
+    assert not doubt_for("".join(line(total, n) for n, total in enumerate([19, 360] * 3, 1)))
+
+
 def test_a_pattern_passes_over_a_remark_on_the_best_value_unless_it_asks_for_that():
     output = "val Acc: 0.9\nval Acc: 0.8\nBest val Acc: 0.9\n"
     assert read(output, name="Acc", pattern=r"val Acc: (\S+)")[0].values == [0.9, 0.8]

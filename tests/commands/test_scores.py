@@ -214,6 +214,11 @@ def test_values_at_even_or_known_steps_are_no_doubt(tmp_path, counts, options):
     ]
 
 
+def test_uneven_tokens_beside_even_steps_are_no_doubt(tmp_path):
+    output = "".join(f"step={n} tokens={count} loss=2\n" for n, count in enumerate(EPISODES))
+    assert Trial(tmp_path, "loss", may_pause=True).finish(output) == [2]
+
+
 def test_a_mean_covers_the_last_tenth_of_the_printed_steps(tmp_path):
     lengths = [10] * 100 + [250] * 8
     pairs = zip(accumulate(lengths), lengths, strict=True)

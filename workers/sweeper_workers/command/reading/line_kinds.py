@@ -181,7 +181,13 @@ class LineKinds:
         context = Context.of(match, self._metric.name)
         if context.split and not match.batch and not context.labels & PREAMBLE:
             self._splits.setdefault(context.split, match)
-        totals = [] if match.batch else TOTAL.findall(match.line)
+        # Folds may differ in size, and a bar that the line was printed after says nothing of it.
+        bar = _CLOSED_BAR.match(match.line, 0, min(match.name_at, NEARBY))
+        totals = (
+            []
+            if match.batch or context.part
+            else TOTAL.findall(match.line, bar.end() if bar else 0)
+        )
         if totals and not (self._turns and self._turns[-1][0] == totals):
             self._turns.append((totals, match))
         if pattern := self._metric.pattern:

@@ -42,8 +42,10 @@ class UnevenSteps:
             elif now[name] not in counts[-1:]:
                 counts.append(now[name])
                 del counts[_STRIDES + 1 : -_STRIDES - 1]
-                if len(counts) > _STRIDES and _OF_WORK.search(name) and _is_uneven(counts):
-                    return self._explain(name, counts, setting)
+        work = {n: c for n, c in self._counts.items() if len(c) > _STRIDES and _OF_WORK.search(n)}
+        # One even counter is enough, as of steps beside a number of tokens.
+        if work and all(map(_is_uneven, work.values())):
+            return self._explain(*work.popitem(), setting)
         return None
 
     def _explain(self, name: str, counts: list[float], setting: Setting) -> str:
