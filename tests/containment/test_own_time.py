@@ -134,3 +134,11 @@ def test_a_signal_handler_may_call_the_trial_in_the_middle_of_any_call(project):
     project.config(source, n_trials=1)
     sweep = project.start()
     assert sweep.wait(90) == 0, sweep.output()
+
+
+def test_a_wait_just_after_a_suspension_leaves_the_suspension_excused():
+    """The trial may go on, and ask the coordinator, before its supervisor wakes."""
+    watch = LimitWatch(Limits(timeout=LIMIT), 0.0)
+    watch.begin(0.0)
+    watch.tick(60.0, waits=[(59.9, 59.95)])
+    assert watch.broken(60.0) is None

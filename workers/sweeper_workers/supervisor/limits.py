@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from sweeper_workers.protocol.job import Limits
 from sweeper_workers.protocol.orders import StopReason
@@ -57,22 +58,35 @@ class LimitWatch:
             (self._limits.timeout or math.inf) / _HEARTBEATS,
         )
 
-    def tick(self, now: float, busy: float = 0.0, *, is_frozen: bool = False) -> None:
+    def tick(
+        self,
+        now: float,
+        busy: float = 0.0,
+        *,
+        is_frozen: bool = False,
+        waits: Iterable[tuple[float, float]] = (),
+    ) -> None:
         """Advance the clock, before any other call.
 
-        `busy` is the CPU time that the supervisor has used since the last tick.
+        `busy` is the CPU time that the supervisor has used since the last tick. `waits` has the
+        start and the end of each wait for the coordinator that has been told since then.
         """
+        # A supervisor that wakes far too late was suspended, and the attempt with it.
+        spans = [*waits, (self._last_tick + busy + self.interval + _LATENESS, now)]
         if is_frozen:
-            self.excuse(self._last_tick, now)
+            spans.append((self._last_tick, now))
         if self._imports:
             self.import_seconds += now - self._last_tick
-            self.excuse(self._last_tick, min(now, self._import_deadline))
-        # A supervisor that wakes far too late was suspended, and the attempt with it.
-        self.excuse(self._last_tick + busy + self.interval + _LATENESS, now)
+            spans.append((self._last_tick, min(now, self._import_deadline)))
+        for start, end in sorted(spans):
+            self.excuse(start, min(now, end))
         self._last_tick = now
 
     def excuse(self, start: float, end: float) -> None:
-        """Take that span off the clock; only once if several ranks report it."""
+        """Take that span off the clock; only once if several ranks report it.
+
+        Spans must come in the order of their starts.
+        """
         if end > (start := max(start, self._excused_until)):
             self._excused += end - start
             self._excused_until = end

@@ -215,13 +215,14 @@ class ProcessTree:
         return int(self._waits.getsockname()[1])
 
     def _tick(self, now: float) -> None:
+        waits = []
         with contextlib.suppress(OSError, ValueError):
             while self._waits:
                 waited = decode(self._waits.recv(512), Waited)
                 if waited.token == self.token:
-                    self._watch.excuse(waited.start, min(now, waited.end))
+                    waits.append((waited.start, waited.end))
         before, self._cpu_time = self._cpu_time, time.process_time()
-        self._watch.tick(now, busy=self._cpu_time - before, is_frozen=self._is_frozen)
+        self._watch.tick(now, busy=self._cpu_time - before, is_frozen=self._is_frozen, waits=waits)
 
     def _check_limits(self, now: float) -> None:
         self._tick(now)
